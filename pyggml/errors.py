@@ -1,0 +1,17 @@
+"""The exceptions that pyggml raises on purpose."""
+
+
+class Error(Exception):
+    """Base class of pyggml's own errors."""
+
+
+class ShapeError(Error, ValueError):
+    """An op was given operands whose shapes, types, strides or indices do not fit."""
+
+
+class ModelError(Error):
+    """A model, tokenizer or saved state is missing, damaged or not supported."""
+
+
+class ContextFullError(Error):
+    """The KV cache has no room for the tokens, or has dropped cells that the call needs. Nothing was changed."""

@@ -1,0 +1,1 @@
+"""Tensors, ops and graphs. Shapes and checks only: `pyggml.cpu` does the arithmetic."""
