@@ -60,11 +60,15 @@ class Type(enum.Enum):
 
 
 F32, F16, BF16, I32, I64 = Type.F32, Type.F16, Type.BF16, Type.I32, Type.I64
-Q4_0, Q8_0 = Type.Q4_0, Type.Q8_0
+Q4_0, Q4_1, Q5_0, Q5_1, Q8_0 = Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.Q8_0
+Q2_K, Q3_K, Q4_K, Q5_K, Q6_K = Type.Q2_K, Type.Q3_K, Type.Q4_K, Type.Q5_K, Type.Q6_K
+IQ4_NL, IQ4_XS, MXFP4 = Type.IQ4_NL, Type.IQ4_XS, Type.MXFP4
 
+TYPES = tuple(Type)
 FLOATS = (F32, F16, BF16)
 INTEGERS = (I32, I64)
 QUANTIZED = tuple(type for type in Type if type.is_quantized)
+REALS = FLOATS + QUANTIZED
 ENCODABLE = (*FLOATS, Q8_0, Q4_0)  # floats can be converted to these; the other block formats are only read
 
 _DTYPES: dict[Type, np.dtype[Any]] = {
@@ -75,7 +79,7 @@ _DTYPES: dict[Type, np.dtype[Any]] = {
 }
 
 
-def as_type(type: Type | str, allowed: tuple[Type, ...] = tuple(Type)) -> Type:
+def as_type(type: Type | str, allowed: tuple[Type, ...] = TYPES) -> Type:
     """The type itself, or the one with that name in either case. It must be one of `allowed`."""
     found = Type.__members__.get(type.upper()) if isinstance(type, str) else type
     if found is None or found not in allowed:

@@ -1,0 +1,98 @@
+"""Leaves: the tensors that hold values of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pyggml.errors import ShapeError
+from pyggml.graph.storage import Bytes, Storage, allocate
+from pyggml.graph.tensor import Tensor, sizes
+from pyggml.graph.types import BF16, ENCODABLE, F16, F32, I32, I64, Type, as_type
+
+_ARRAY_TYPES = {type.dtype: type for type in (F32, F16, I32, I64)}
+
+
+def tensor(array: ArrayLike, *, name: str = "") -> Tensor:
+    """A leaf that shares the memory of a float32, float16, bfloat16, int32 or int64 array; `ne` is its shape reversed.
+
+    Python numbers and lists of them become F32 or I32.
+    """
+    if not isinstance(array, np.ndarray):
+        array = np.array(array, np.int32 if np.asarray(array).dtype.kind in "biu" else np.float32)
+    array = np.atleast_1d(np.asarray(array))
+    type = _ARRAY_TYPES.get(array.dtype) or (BF16 if array.dtype == BF16.dtype else None)
+    if type is None:
+        raise ShapeError(f"tensor: there is no type for {array.dtype}; convert the array with astype(np.float32)")
+    if min(array.strides) < 0:
+        raise ShapeError("tensor: the array has a negative stride; pass a copy of it")
+    leaf = Tensor(type, sizes("tensor", type, array.shape[::-1]))
+    if not array.flags.c_contiguous:
+        nb = list(array.strides[::-1])
+        while len(nb) < 4:
+            nb.append(nb[-1] * leaf.ne[len(nb) - 1])
+        leaf.nb = nb[0], nb[1], nb[2], nb[3]
+    leaf.storage, leaf.name = Storage.sharing(array, leaf.nbytes), name
+    return leaf
+
+
+def new_tensor(type: Type | str, *ne: int, name: str = "") -> Tensor:
+    """A zeroed leaf with one to four sizes, innermost first."""
+    type = as_type(type)
+    leaf = Tensor(type, sizes("new_tensor", type, ne))
+    memory = allocate(leaf.nbytes)
+    leaf.storage, leaf.name = Storage(lambda: memory, memory.size), name
+    return leaf
+
+
+def new_tensor_1d(type: Type | str, ne0: int, *, name: str = "") -> Tensor:
+    """A zeroed leaf, `[ne0]`."""
+    return new_tensor(type, ne0, name=name)
+
+
+def new_tensor_2d(type: Type | str, ne0: int, ne1: int, *, name: str = "") -> Tensor:
+    """A zeroed leaf, `[ne0, ne1]`."""
+    return new_tensor(type, ne0, ne1, name=name)
+
+
+def new_tensor_3d(type: Type | str, ne0: int, ne1: int, ne2: int, *, name: str = "") -> Tensor:
+    """A zeroed leaf, `[ne0, ne1, ne2]`."""
+    return new_tensor(type, ne0, ne1, ne2, name=name)
+
+
+def new_tensor_4d(type: Type | str, ne0: int, ne1: int, ne2: int, ne3: int, *, name: str = "") -> Tensor:
+    """A zeroed leaf, `[ne0, ne1, ne2, ne3]`."""
+    return new_tensor(type, ne0, ne1, ne2, ne3, name=name)
+
+
+def constant(
+    type: Type | str, ne: tuple[int, ...], read: Callable[[], Bytes], *, name: str = "", repack: bool = True
+) -> Tensor:
+    """A read-only leaf whose bytes, in ggml's layout, come from `read()` as a uint8 array. They must never change.
+
+    With `repack`, `mul_mat` copies them once into a faster layout and lets the array go, so `read` may be called again.
+    """
+    type = as_type(type)
+    leaf = Tensor(type, sizes("constant", type, ne))
+    leaf.storage, leaf.name = Storage(read, leaf.nbytes, constant=True, repack=repack), name
+    return leaf
+
+
+def quantize(array: ArrayLike, type: Type | str, *, name: str = "") -> Tensor:
+    """A read-only leaf with the array's values in Q8_0, Q4_0, F16, BF16 or F32; `ne` is its shape reversed."""
+    converted = tensor(np.asarray(array, np.float32, order="C")).cast(as_type(type, ENCODABLE))
+    memory = converted.raw().reshape(-1)
+    return constant(converted.type, converted.ne, lambda: memory, name=name)
+
+
+def set_name(a: Tensor, name: str) -> Tensor:
+    """Names the tensor, for messages and printing, and returns it."""
+    a.name = str(name)
+    return a
+
+
+def element_size(a: Tensor) -> int:
+    """The bytes of one element, or of one block of a block format."""
+    return a.type.type_size

@@ -1,0 +1,169 @@
+"""The ops of attention: rotary positions, masks, softmax, and the three fused as flash attention."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import NamedTuple
+
+from pyggml.graph.order import depth_first
+from pyggml.graph.tensor import Tensor, check_types, mismatch, repeats
+from pyggml.graph.types import F16, F32, FLOATS, I32, REALS
+
+ROPE_TYPE_NORMAL, ROPE_TYPE_NEOX = 0, 2
+
+
+class Rotation(NamedTuple):
+    """The arguments of `rope_ext` that decide its angles."""
+
+    n_dims: int
+    n_ctx_orig: int
+    freq_base: float
+    freq_scale: float
+    ext_factor: float
+    attn_factor: float
+    beta_fast: float
+    beta_slow: float
+
+
+class Scoring(NamedTuple):
+    """How scores become weights. The node's sources end with the mask, if `masked`, and then with any sinks."""
+
+    masked: bool
+    scale: float
+    max_bias: float
+    softcap: float = 0.0
+
+
+def rope(a: Tensor, b: Tensor, n_dims: int | None = None, mode: int = ROPE_TYPE_NORMAL) -> Tensor:
+    """`rope_ext` with a base of 10,000 and no scaling; same shape as `a`."""
+    return rope_ext(a, b, None, n_dims, mode)
+
+
+def rope_ext(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    n_dims: int | None = None,
+    mode: int = ROPE_TYPE_NORMAL,
+    n_ctx_orig: int = 0,
+    freq_base: float = 10000.0,
+    freq_scale: float = 1.0,
+    ext_factor: float = 0.0,
+    attn_factor: float = 1.0,
+    beta_fast: float = 32.0,
+    beta_slow: float = 1.0,
+) -> Tensor:
+    """Rotates pairs of the first `n_dims` values of `a` `[head_dim, n_head, n_tokens]` by I32 positions `b` `[n_tokens]`.
+
+    A pair is two neighbours, or with `ROPE_TYPE_NEOX` two values `n_dims / 2` apart. Pair i turns by
+    `position * freq_scale * freq_base ** (-2i / n_dims) / c[i]`. An `ext_factor` of 1 turns on YaRN, which leaves
+    the fast pairs unscaled and multiplies `attn_factor` by `1 + 0.1 * ln(1 / freq_scale)`.
+    """
+    check_types("rope", FLOATS, a)
+    check_types("rope", (I32,), b)
+    n_dims = a.ne[0] if n_dims is None else operator.index(n_dims)
+    if b.ne != (a.ne[2], 1, 1, 1):
+        raise mismatch("rope", "values [head_dim, n_head, n_tokens] need positions [n_tokens]", a, b)
+    if n_dims % 2 or not 0 < n_dims <= a.ne[0]:
+        raise mismatch("rope", f"n_dims must be even, positive and at most ne[0], but is {n_dims}", a)
+    if mode not in (ROPE_TYPE_NORMAL, ROPE_TYPE_NEOX):
+        raise mismatch("rope", f"the mode must be ROPE_TYPE_NORMAL or ROPE_TYPE_NEOX, not {mode!r}", a)
+    if not (0 < freq_base < math.inf and 0 < freq_scale < math.inf):
+        raise mismatch("rope", f"freq_base ({freq_base}) and freq_scale ({freq_scale}) must be positive", a)
+    if ext_factor and not (n_ctx_orig > 0 and beta_fast > 0 and beta_slow > 0 and freq_base != 1):
+        raise mismatch("rope", "YaRN needs a positive n_ctx_orig, beta_fast and beta_slow, and a base other than 1", a)
+    if c is not None:
+        check_types("rope", (F32,), c)
+        if c.ne[0] < n_dims // 2:
+            raise mismatch("rope", f"{n_dims // 2} frequency factors are needed", c)
+    scaling = map(float, (freq_base, freq_scale, ext_factor, attn_factor, beta_fast, beta_slow))
+    params = (Rotation(n_dims, operator.index(n_ctx_orig), *scaling), mode == ROPE_TYPE_NEOX)
+    return Tensor(a.type, a.ne, "rope", (a, b) if c is None else (a, b, c), params)
+
+
+def diag_mask_inf(a: Tensor, n_past: int = 0) -> Tensor:
+    """`a` `[n_kv, n_tokens, ...]` with -inf wherever the column is past `n_past + row`; same shape."""
+    check_types("diag_mask_inf", FLOATS, a)
+    if operator.index(n_past) < 0:
+        raise mismatch("diag_mask_inf", f"n_past must not be negative, but is {n_past}", a)
+    return Tensor(a.type, a.ne, "diag_mask_inf", (a,), (float(min(n_past, a.ne[0])),))
+
+
+def _mask(op: str, mask: Tensor | None, n_kv: int, queries: Tensor, max_bias: float) -> tuple[Tensor, ...]:
+    if mask is None:
+        if max_bias > 0:
+            raise mismatch(op, "max_bias scales the mask, so it needs one", queries)
+        return ()
+    check_types(op, (F16, F32), mask)
+    if mask.ne[0] != n_kv or mask.ne[1] < queries.ne[1] or not repeats(mask.ne[2:], queries.ne[2:]):
+        problem = f"the mask must be [{n_kv}, {queries.ne[1]} or more], and repeat over the heads"
+        raise mismatch(op, problem, queries, mask)
+    return (mask,)
+
+
+def soft_max(a: Tensor) -> Tensor:
+    """The softmax of each row; same shape."""
+    return soft_max_ext(a)
+
+
+def soft_max_ext(a: Tensor, mask: Tensor | None = None, scale: float = 1.0, max_bias: float = 0.0) -> Tensor:
+    """The softmax of each row of `a * scale + mask`, for `a` `[n_kv, n_tokens, n_head]` and `mask` `[n_kv, n_tokens]`.
+
+    A positive `max_bias` multiplies the mask by each head's ALiBi slope. A row that is wholly masked gives zeros.
+    """
+    check_types("soft_max", FLOATS, a)
+    masks = _mask("soft_max", mask, a.ne[0], a, max_bias)
+    return Tensor(a.type, a.ne, "soft_max", (a, *masks), Scoring(bool(masks), float(scale), float(max_bias)))
+
+
+def flash_attn_ext(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    scale: float | None = None,
+    max_bias: float = 0.0,
+    logit_softcap: float = 0.0,
+) -> Tensor:
+    """`softmax(q k * scale + mask) v`, without storing the weights.
+
+    `q` `[d, n_tokens, n_head]`, `k` `[d, n_kv, n_head_kv]`, `v` `[dv, n_kv, n_head_kv]` and `mask` `[n_kv, n_tokens]`
+    give F32 `[dv, n_head, n_tokens]`. `scale` defaults to `d ** -0.5`. A `logit_softcap` c turns the scaled scores
+    into `c * tanh(x / c)`. `max_bias` is as in `soft_max_ext`, and a token that sees nothing gives zeros.
+    """
+    op = "flash_attn_ext"
+    check_types(op, FLOATS, q)
+    check_types(op, REALS, k, v)
+    if q.ne[0] != k.ne[0] or not q.ne[0] or k.ne[1:] != v.ne[1:] or not repeats(k.ne[2:], q.ne[2:]):
+        problem = "q [d, n_tokens, n_head] needs k [d, n_kv, n_head_kv] and v [dv, n_kv, n_head_kv]"
+        raise mismatch(op, f"{problem}, where n_head_kv divides n_head", q, k, v)
+    masks = _mask(op, mask, k.ne[1], q, max_bias)
+    scale = q.ne[0] ** -0.5 if scale is None else scale
+    scoring = Scoring(bool(masks), float(scale), float(max_bias), float(logit_softcap))
+    return Tensor(F32, (v.ne[0], q.ne[2], q.ne[1], q.ne[3]), op, (q, k, v, *masks), scoring)
+
+
+def _add_sinks(op: str, a: Tensor, sinks: Tensor, n_operands: int) -> Tensor:
+    name = f"{op}_add_sinks"
+    check_types(name, FLOATS, a)
+    check_types(name, (F32,), sinks)
+    if a.op != op or len(a.src) != n_operands + a.params[0]:
+        raise mismatch(name, f"the first operand must be the result of {op}, without sinks so far", a)
+    if sinks.ne != (a.src[0].ne[2], 1, 1, 1) or a in depth_first([sinks], set()):
+        raise mismatch(name, "there must be one sink for each head, not computed from the result", a.src[0], sinks)
+    a.src += (sinks,)
+    return a
+
+
+def soft_max_add_sinks(a: Tensor, sinks: Tensor) -> Tensor:
+    """Gives each head of the softmax `a` one more score, `sinks` `[n_head]`, whose weight is dropped.
+
+    As in ggml this changes `a` itself, so call it before `a` joins a graph.
+    """
+    return _add_sinks("soft_max", a, sinks, 1)
+
+
+def flash_attn_ext_add_sinks(a: Tensor, sinks: Tensor) -> Tensor:
+    """As `soft_max_add_sinks`, for the result `a` of `flash_attn_ext` and `sinks` `[n_head]`."""
+    return _add_sinks("flash_attn_ext", a, sinks, 3)

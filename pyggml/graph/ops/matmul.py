@@ -1,0 +1,39 @@
+"""Matrix products. In ggml both operands have the shared dimension innermost: rows are multiplied with rows."""
+
+from __future__ import annotations
+
+from pyggml.graph.tensor import Tensor, check_types, mismatch, repeats
+from pyggml.graph.types import F32, I32, REALS
+
+
+def mul_mat(a: Tensor, b: Tensor) -> Tensor:
+    """`a` `[k, m, p, q]` and `b` `[k, n, p * i, q * j]` give F32 `[m, n, p * i, q * j]`: NumPy's `b @ a.T`.
+
+    Each matrix of `a` serves `i` neighbouring matrices of `b`, as a KV head serves its query heads. If `a` has a
+    block format, `b` is rounded to 8 bits in blocks of 32, and the product is taken in integers.
+    """
+    check_types("mul_mat", REALS, a, b)
+    if a.ne[0] != b.ne[0]:
+        raise mismatch("mul_mat", "both must have rows of one length (ne[0])", a, b)
+    if not repeats(a.ne[2:], b.ne[2:]):
+        raise mismatch("mul_mat", "ne[2] and ne[3] of the first operand must divide the second's", a, b)
+    return Tensor(F32, (a.ne[1], *b.ne[1:]), "mul_mat", (a, b))
+
+
+def mul_mat_id(experts: Tensor, b: Tensor, ids: Tensor) -> Tensor:
+    """Each token's rows times the experts that it chose.
+
+    `experts` `[k, m, n_expert]`, `b` `[k, 1 or n_used, n_tokens]` and I32 `ids` `[n_used, n_tokens]` give
+    F32 `[m, n_used, n_tokens]`.
+    """
+    check_types("mul_mat_id", REALS, experts, b)
+    check_types("mul_mat_id", (I32,), ids)
+    n_used, n_tokens = ids.ne[:2]
+    if (
+        experts.ne[0] != b.ne[0]
+        or (experts.ne[3], b.ne[2:], ids.ne[2:]) != (1, (n_tokens, 1), (1, 1))
+        or not repeats(b.ne[1:2], (n_used,))
+    ):
+        problem = "experts [k, m, n_expert] need rows [k, 1 or n_used, n_tokens] and ids [n_used, n_tokens]"
+        raise mismatch("mul_mat_id", problem, experts, b, ids)
+    return Tensor(F32, (experts.ne[1], n_used, n_tokens, 1), "mul_mat_id", (experts, b, ids))

@@ -1,0 +1,78 @@
+"""Ops that look at a whole row (dimension 0) at once: norms, sums and orderings."""
+
+from __future__ import annotations
+
+import operator
+
+from pyggml.graph.tensor import Tensor, check_types, mismatch
+from pyggml.graph.types import F32, FLOATS, I32
+
+SORT_ORDER_ASC, SORT_ORDER_DESC = 0, 1
+
+_MAX_INDEX = 2**31 - 1
+
+
+def _normalized(op: str, a: Tensor, eps: float) -> Tensor:
+    check_types(op, FLOATS, a)
+    if not eps >= 0:
+        raise mismatch(op, f"eps must not be negative, but is {eps}", a)
+    return Tensor(a.type, a.ne, op, (a,), (float(eps),))
+
+
+def norm(a: Tensor, eps: float = 1e-5) -> Tensor:
+    """Each row as `(x - mean) / sqrt(variance + eps)`; same shape."""
+    return _normalized("norm", a, eps)
+
+
+def rms_norm(a: Tensor, eps: float = 1e-6) -> Tensor:
+    """Each row as `x / sqrt(mean(x * x) + eps)`; same shape."""
+    return _normalized("rms_norm", a, eps)
+
+
+def l2_norm(a: Tensor, eps: float = 1e-12) -> Tensor:
+    """Each row as `x / max(sqrt(sum(x * x)), eps)`; same shape."""
+    return _normalized("l2_norm", a, eps)
+
+
+def sum(a: Tensor) -> Tensor:
+    """The sum of all elements: `[1]`."""
+    check_types("sum", FLOATS, a)
+    return Tensor(a.type, (1, 1, 1, 1), "sum", (a,))
+
+
+def sum_rows(a: Tensor) -> Tensor:
+    """The sum of each row: `[n, ...]` to `[1, ...]`."""
+    check_types("sum_rows", FLOATS, a)
+    return Tensor(a.type, (1, *a.ne[1:]), "sum_rows", (a,))
+
+
+def mean(a: Tensor) -> Tensor:
+    """The mean of each row: `[n, ...]` to F32 `[1, ...]`."""
+    check_types("mean", FLOATS, a)
+    return Tensor(F32, (1, *a.ne[1:]), "mean", (a,))
+
+
+def _ranked(op: str, a: Tensor, k: int, descending: bool) -> Tensor:
+    if not 0 <= k <= a.ne[0] <= _MAX_INDEX:
+        raise mismatch(op, f"cannot pick {k} from each row (rows may have up to {_MAX_INDEX:,} elements)", a)
+    return Tensor(I32, (k, *a.ne[1:]), op, (a,), (descending,))
+
+
+def argsort(a: Tensor, order: int = SORT_ORDER_ASC) -> Tensor:
+    """The indices that sort each row, equal values in their order: I32, same shape."""
+    check_types("argsort", FLOATS, a)
+    if order not in (SORT_ORDER_ASC, SORT_ORDER_DESC):
+        raise mismatch("argsort", f"the order must be SORT_ORDER_ASC or SORT_ORDER_DESC, not {order!r}", a)
+    return _ranked("argsort", a, a.ne[0], order == SORT_ORDER_DESC)
+
+
+def top_k(a: Tensor, k: int) -> Tensor:
+    """The indices of each row's `k` largest values, largest first: `[n, ...]` to I32 `[k, ...]`."""
+    check_types("top_k", FLOATS, a)
+    return _ranked("top_k", a, operator.index(k), True)
+
+
+def argmax(a: Tensor) -> Tensor:
+    """The index of each row's largest value, the first of equals: `[n, m]` to I32 `[m]`."""
+    check_types("argmax", FLOATS, a)
+    return _ranked("argmax", a, 1, True).reshape(*a.ne[1:])

@@ -1,0 +1,114 @@
+"""The memory behind leaves, and the arena that holds a graph's intermediates."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+
+ALIGNMENT = 64  # a cache line, and the widest vector
+HUGE_PAGE = 2 << 20
+
+
+def allocate(size: int, *, huge_pages: bool = False) -> Bytes:
+    """Zeroed, aligned bytes. Large blocks take memory only as their pages are written."""
+    if size < 1 << 18:
+        return _aligned(np.zeros(size + ALIGNMENT, np.uint8), size, ALIGNMENT)
+    alignment = HUGE_PAGE if huge_pages else ALIGNMENT
+    try:
+        # ACCESS_COPY makes the mapping private, so that a forked child does not write into its parent's memory.
+        pages = mmap.mmap(-1, size + alignment, access=mmap.ACCESS_COPY)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"cannot allocate {size / 2**30:,.1f} GiB; use smaller tensors") from error
+    if huge_pages and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # only a hint, which some kernels are built without
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    return _aligned(np.frombuffer(pages, np.uint8), size, alignment)
+
+
+def _aligned(block: Bytes, size: int, alignment: int) -> Bytes:
+    start = -address(block) % alignment
+    return block[start : start + size]
+
+
+def address(array: NDArray[Any]) -> int:
+    """Where the array's first element lies."""
+    return int(array.__array_interface__["data"][0])
+
+
+class Storage:
+    """A leaf's bytes, in ggml's layout. They are fetched with `read` when first needed."""
+
+    def __init__(self, read: Callable[[], Bytes], size: int, *, constant: bool = False, repack: bool = False) -> None:
+        self._read = read
+        self._held: tuple[Bytes, int] | None = None
+        self.size = size
+        self.constant = constant  # nobody can change these bytes
+        self.repack = repack  # the backend may keep a copy in its own layout, in `packed`
+        self.packed: Bytes | None = None
+
+    @classmethod
+    def sharing(cls, array: NDArray[Any], size: int) -> Storage:
+        """The `size` bytes from the array's first element on, which its owner can then neither move nor free."""
+        first = array[(slice(0, 1),) * array.ndim].reshape(-1).view(np.uint8)
+        memory = np.lib.stride_tricks.as_strided(first, (size,), (1,), writeable=array.flags.writeable)
+        return cls(_Pinned(memory, array), size)
+
+    def read(self) -> Bytes:
+        """The bytes, without keeping them."""
+        memory = self._read()
+        if memory.dtype != np.uint8 or memory.size != self.size or not memory.flags.c_contiguous:
+            raise ValueError(f"read() must give {self.size} contiguous uint8, not {memory.size} of {memory.dtype}")
+        return memory.reshape(-1)
+
+    def hold(self) -> tuple[Bytes, int]:
+        """The bytes and their address, kept from now on."""
+        if self._held is None:
+            memory = self.read()
+            if self.constant:
+                memory.flags.writeable = False
+            self._held = memory, address(memory)
+        return self._held
+
+    @property
+    def writable(self) -> bool:
+        """Whether ops may write here."""
+        return not self.constant and self.hold()[0].flags.writeable
+
+
+class _Pinned:
+    """Gives an array's bytes, and keeps whatever owns them from releasing them."""
+
+    def __init__(self, memory: Bytes, array: NDArray[Any]) -> None:
+        self.memory = memory
+        while isinstance(array.base, np.ndarray):
+            array = array.base
+        # NumPy will not resize an array that has a weak reference; an mmap will not close while it has a memoryview.
+        self.pins: list[object] = [weakref.ref(array)]
+        with contextlib.suppress(TypeError):
+            self.pins.append(memoryview(array.base))  # type: ignore[arg-type]
+
+    def __call__(self) -> Bytes:
+        return self.memory
+
+
+class Arena:
+    """Memory for intermediates. Graphs that share one must not run at the same time, and overwrite each other's outputs."""
+
+    def __init__(self) -> None:
+        self.memory = allocate(0)
+        self.address = address(self.memory)
+        self.last_run: object = None  # whose results the memory holds
+
+    def reserve(self, size: int) -> None:
+        """Grows to at least `size` bytes, which moves the arena."""
+        if size > self.memory.size:
+            self.memory = allocate(size, huge_pages=size >= HUGE_PAGE)
+            self.address = address(self.memory)
