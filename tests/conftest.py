@@ -1,0 +1,30 @@
+"""Settings and fixtures that every test shares."""
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick", derandomize=True, database=None, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+def downloaded(repo):
+    """The folder of a model from the hub. The test is skipped only when the hub is out of reach."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    try:
+        return snapshot_download(repo, allow_patterns=["*.json", "*.safetensors"], ignore_patterns=["onnx/*"])
+    except LocalEntryNotFoundError:
+        pytest.skip(f"{repo} is not downloaded, and this machine is offline")
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    return downloaded("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return downloaded("openai-community/gpt2")
