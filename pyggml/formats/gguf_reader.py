@@ -53,6 +53,11 @@ def read_gguf(path: Path) -> ModelFiles:
     return ModelFiles(name, {k: v for k, v in metadata.items() if not k.startswith("split.")}, tensors, tuple(paths))
 
 
+def read_metadata(path: Path) -> dict[str, Any]:
+    """The metadata alone, whatever the state of the tensors."""
+    return Header(path.with_name(split_names(path.name)[0])).metadata
+
+
 def split_names(name: str) -> list[str]:
     """The names of all parts of a split file, given any one. A whole file is its only part."""
     if not (match := SPLIT_SUFFIX.search(name)) or not int(match[2]):

@@ -1,0 +1,43 @@
+"""Keep text from being read as control tokens.
+
+The encoder finds control tokens first and normalizes the rest afterwards. So a mark inside `<|im_end|>` hides it from
+the search, and a normalizer that removes the mark gives back the plain text.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+MARK = "\ufdd0\ufde7\ufdd3"  # noncharacters, which Unicode keeps for a program's own use
+
+
+class Escaper:
+    """Marks the given tokens wherever they occur."""
+
+    def __init__(self, tokens: Iterable[str]) -> None:
+        self._groups: dict[str, list[str]] = defaultdict(list)  # by their start: there can be thousands to look for
+        for token in tokens:
+            self._groups[token[:4]].append(token)
+        self._starts = {token[:n] for group in self._groups.values() for token in group for n in range(1, 65)}
+
+    def text(self, text: str) -> str:
+        """The text with each token in it marked, and its end too if what follows could complete one."""
+        for start, group in self._groups.items():
+            for token in group if start in text else ():
+                if token in text:
+                    text = re.sub(f"(?<={re.escape(token[0])})(?={re.escape(token[1:])})", MARK, text)
+        head = text.rstrip()  # templates often trim
+        if any(head[-n:] in self._starts for n in range(1, 65)):
+            return head + MARK + text[len(head) :]
+        return text
+
+    def everything(self, value: Any) -> Any:
+        """A copy of nested lists and dictionaries, with every string escaped."""
+        if isinstance(value, str):
+            return self.text(value)
+        if isinstance(value, Mapping):
+            return {self.everything(key): self.everything(item) for key, item in value.items()}
+        return [self.everything(item) for item in value] if isinstance(value, list | tuple) else value

@@ -1,0 +1,183 @@
+"""The tokenizer that users see. It reads its vocabulary when it is first used."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from pyggml.errors import ModelError
+from pyggml.formats import ModelFiles
+from pyggml.formats.gguf_reader import read_metadata
+from pyggml.formats.settings import Settings
+from pyggml.formats.sources import Source, locate
+from pyggml.text.escape import MARK, Escaper
+
+if TYPE_CHECKING:
+    from pyggml.text.vocabulary import Vocabulary
+
+Message = Mapping[str, Any]
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Tokenizer:
+    """Turns text and conversations into a model's token ids, and back. It is safe to share between threads."""
+
+    def __init__(self, files: ModelFiles) -> None:
+        self._files = files
+        self._turn_ends: dict[str | None, frozenset[int]] = {}
+
+    @classmethod
+    def load(cls, source: Source) -> Tokenizer:
+        """The tokenizer of a GGUF file, checkpoint folder or hub id. No weight is read."""
+        path, name = locate(source, weights=False)
+        return cls(
+            ModelFiles(name, {}, {}, folder=path) if path.is_dir() else ModelFiles(name, read_metadata(path), {})
+        )
+
+    @cached_property
+    def available(self) -> bool:
+        """Whether the model has a vocabulary. Without one it can still be run on token ids."""
+        if self._files.folder:
+            return (self._files.folder / "tokenizer.json").exists()
+        return self._files.metadata.get("tokenizer.ggml.model", "none") not in ("none", "no_vocab")
+
+    @cached_property
+    def chat_template(self) -> str | None:
+        """The Jinja source that `encode_chat` uses, or None. Assign to it to use another."""
+        from pyggml.text.vocabulary import checkpoint_template
+
+        if self._files.folder:
+            return checkpoint_template(self._files.folder)
+        return Settings(self._files.metadata, self._files.name).get("tokenizer.chat_template", str, "") or None
+
+    @property
+    def bos_id(self) -> int | None:
+        """The token that `encode` puts first, if the model wants one."""
+        return self._vocabulary.named.get("bos") if self._vocabulary.add_bos else None
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        """The tokens that end a text or a turn."""
+        if not self.available:
+            return frozenset()
+        try:
+            template = self.chat_template
+        except ModelError:  # a broken template matters only to a chat
+            template = None
+        if template not in self._turn_ends:
+            self._turn_ends[template] = frozenset(self._vocabulary.stop_ids | (self._turn_end() if template else set()))
+        return self._turn_ends[template]
+
+    def encode(self, text: str, *, add_special: bool = True, parse_special: bool = False) -> list[int]:
+        """The ids. `add_special` adds BOS if the model wants it; `parse_special` reads `<|im_end|>` as one token."""
+        if not isinstance(text, str):
+            raise TypeError(f"the text should be a str, not {type(text).__name__}")
+        if not text.isascii() and (bad := _SURROGATE.search(text)):
+            raise ValueError(f"the text is not valid Unicode: it has the lone surrogate {bad[0]!a}")
+        vocabulary = self._vocabulary
+        text = text if parse_special else self._escaper.text(text)
+        # Unlike `encode`, this call releases the GIL.
+        ids: list[int] = vocabulary.encoder.encode_batch([text], add_special_tokens=False)[0].ids
+        if add_special and vocabulary.add_eos and "eos" in vocabulary.named:
+            ids.append(vocabulary.named["eos"])
+        return self._with_bos(ids) if add_special else ids
+
+    def encode_chat(
+        self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **variables: Any
+    ) -> list[int]:
+        """The ids of a conversation, a list of `{"role": ..., "content": ...}`. Content is always plain text.
+
+        Other keywords go to the template, such as Qwen 3's `enable_thinking=False`.
+        """
+        from pyggml.text.template import render
+
+        vocabulary = self._vocabulary
+        if not self.chat_template:
+            raise ModelError(
+                f"{self._files.name} has no chat template, so it is probably a base model: continue a text with "
+                "`pyggml run` or `generate`, or give a template with --chat-template"
+            )
+        if isinstance(messages, str | Mapping) or not messages:
+            raise ValueError('messages should be a list like [{"role": "user", "content": "Hello"}]')
+        variables = self._escaper.everything(variables | {"messages": [_checked(message) for message in messages]})
+        tokens = {f"{name}_token": vocabulary.tokens[id] for name, id in vocabulary.named.items()}
+        text = render(self.chat_template, tokens | variables | {"add_generation_prompt": add_generation_prompt})
+        return self._with_bos(self.encode(text, add_special=False, parse_special=True))
+
+    def decode(self, ids: Iterable[int], *, special: bool = False) -> str:
+        """The text of the ids; control tokens are left out unless `special`. Broken characters become U+FFFD."""
+        text = b"".join(self.piece(id, special=special) for id in ids).decode(errors="replace")
+        return text.removeprefix(" ") if self._vocabulary.space_prefix else text
+
+    def piece(self, id: int, *, special: bool = True) -> bytes:
+        """One token's bytes, which may be only part of a character. A control token gives none unless `special`."""
+        vocabulary, id = self._vocabulary, operator.index(id)
+        if not 0 <= id < len(vocabulary.tokens):
+            embeddings = self._files.tensors.get("token_embd.weight")
+            size = max(len(vocabulary.tokens), embeddings.ne[-1] if embeddings else 0)
+            if not 0 <= id < size:
+                raise ValueError(f"token id {id} is outside the vocabulary of {size:,}")
+            return b""  # a row that only pads the embeddings
+        return vocabulary.piece(id) if special or id not in vocabulary.control else b""
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        from tokenizers import normalizers
+
+        from pyggml.text import vocabulary
+
+        files = self._files
+        if not self.available:
+            lacks = "tokenizer.json" if files.folder else "vocabulary"
+            raise ModelError(f"{files.name} has no {lacks}, so it takes token ids and not text")
+        if files.folder:
+            read = vocabulary.from_checkpoint(files.folder)
+        else:
+            read = vocabulary.from_gguf(files.metadata, files.name)
+        own = [read.encoder.normalizer] if read.encoder.normalizer else []
+        read.encoder.normalizer = normalizers.Sequence([normalizers.Replace(MARK, ""), *own])
+        return read
+
+    @cached_property
+    def _escaper(self) -> Escaper:
+        return Escaper(self._vocabulary.tokens[id] for id in self._vocabulary.control)
+
+    def _with_bos(self, ids: list[int]) -> list[int]:
+        return ids if self.bos_id is None or ids[:1] == [self.bos_id] else [self.bos_id, *ids]
+
+    def _turn_end(self) -> set[int]:
+        """The control token that the template writes right after an answer, whether or not the model lists it."""
+        answer = "Zebra"
+        try:
+            ids = self.encode_chat(
+                [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": answer}],
+                add_generation_prompt=False,
+            )
+        except (ModelError, ValueError):
+            return set()
+        before = b""
+        for id in ids:
+            if id in self._vocabulary.control and before.rstrip().endswith(answer.encode()):
+                return {id}
+            before = before[-64:] + self.piece(id)
+        return set()
+
+
+def _checked(message: Message) -> Message:
+    """The message with its content as one string. OpenAI's clients may give a list of parts."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise ValueError(f'a message should be like {{"role": "user", "content": "Hello"}}, not {message!r:.80}')
+    content = message.get("content")
+    if isinstance(content, list):
+        for part in content:
+            kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
+            if kind != "text" or not isinstance(part.get("text"), str):
+                raise ValueError(f'content of type {kind!r:.40} is not supported; give {{"type": "text", "text": ...}}')
+        content = "".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise ValueError(f"a message's content should be a string, not {content!r:.40}")
+    return {**message, "content": content}

@@ -1,0 +1,50 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pyggml import Tokenizer
+from pyggml.text import TextStream
+from tests.formats.files import REFERENCE
+
+TOKENIZER = Tokenizer.load(REFERENCE / "qwen2")
+
+
+def pieces(text, stop=()):
+    stream = TextStream(TOKENIZER, stop)
+    return [*map(stream.push, TOKENIZER.encode(text)), stream.flush()], stream
+
+
+def test_a_split_character_is_held_until_it_is_whole():
+    assert pieces("😀")[0] == ["", "", "", "😀", ""]
+
+
+def test_half_a_character_at_the_end_becomes_a_replacement():
+    stream = TextStream(TOKENIZER)
+    assert [stream.push(TOKENIZER.encode("😀")[0]), stream.flush()] == ["", "\ufffd"]
+
+
+def test_a_stop_string_may_start_inside_a_token_and_cross_others():
+    assert len(TOKENIZER.encode(" the")) == 1
+    out, stream = pieces("x theXY more", stop="heXY")
+    assert (out[:2], stream.text, stream.stopped) == (["x", " t"], "x t", True)
+
+
+def test_text_that_only_began_like_a_stop_is_flushed():
+    assert pieces("xXY", stop=["XYZ"])[0] == ["x", "", "", "XY"]
+
+
+@given(st.text("the é", max_size=30), st.text("the é", min_size=1, max_size=4))
+def test_streaming_equals_cutting_the_whole_text(text, stop):
+    out, stream = pieces(text, [stop])
+    assert ("".join(out), stream.stopped) == (text.partition(stop)[0], stop in text)
+
+
+def test_an_answer_loses_sentencepieces_leading_space_and_a_continuation_keeps_it():
+    tokenizer = Tokenizer.load(REFERENCE / "llama/model.gguf")
+    for strip, text in ((True, "the the"), (False, " the the")):
+        assert "".join(map(TextStream(tokenizer, strip_space=strip).push, tokenizer.encode("the the"))) == text
+
+
+def test_an_empty_stop_is_refused():
+    with pytest.raises(ValueError, match="not empty"):
+        TextStream(TOKENIZER, [""])
