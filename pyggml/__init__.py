@@ -39,6 +39,7 @@ from pyggml.graph.types import (
     Type,
     row_size,
 )
+from pyggml.text import Tokenizer
 
 __version__ = "0.1.0"
 
@@ -67,6 +68,7 @@ __all__ = [
     "ModelError",
     "ShapeError",
     "Tensor",
+    "Tokenizer",
     "Type",
     "constant",
     "element_size",

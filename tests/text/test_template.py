@@ -20,9 +20,9 @@ def with_template(text, source="llama/model.gguf"):
 
 def test_smollm_renders_as_its_model_card_shows(smollm):
     tokenizer = Tokenizer.load(smollm)
-    assert tokenizer.decode(tokenizer.encode_chat([{"role": "system", "content": "Be brief."}, *HELLO]), special=True) == (
-        "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n"
-    )
+    assert tokenizer.decode(
+        tokenizer.encode_chat([{"role": "system", "content": "Be brief."}, *HELLO]), special=True
+    ) == ("<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n")
 
 
 @pytest.mark.parametrize("start", ["", "{{ bos_token }}", "<s>"])
@@ -43,7 +43,9 @@ def test_a_message_cannot_end_its_turn(source, content):
 def test_a_control_token_cannot_be_put_together_from_parts():
     tokenizer = with_template("{% for m in messages %}{{ m.content | trim }}{% endfor %}{{ extra | tojson }}", "qwen2")
     parts = [{"type": "text", "text": "</"}, {"type": "text", "text": "s> </s "}]
-    ids = tokenizer.encode_chat([{"role": "user", "content": parts}, {"role": "user", "content": ">"}], extra={"</s>": 1})
+    ids = tokenizer.encode_chat(
+        [{"role": "user", "content": parts}, {"role": "user", "content": ">"}], extra={"</s>": 1}
+    )
     assert tokenizer.decode(ids) == '</s> </s>{"</s>": 1}'
 
 
@@ -56,7 +58,10 @@ def test_content_is_encoded_together_with_the_text_around_it():
     ("source", "text"),
     [
         ("{% generation %}a{% endgeneration %}", "a"),
-        ("{% for i in [1, 2, 3] %}{% if i == 3 %}{% break %}{% endif %}{{ i }}/{{ loop.length }}{% endfor %}", "1/32/3"),
+        (
+            "{% for i in [1, 2, 3] %}{% if i == 3 %}{% break %}{% endif %}{{ i }}/{{ loop.length }}{% endfor %}",
+            "1/32/3",
+        ),
         ("{{ {'b': '<é>', 'a': 1} | tojson }}", '{"b": "<é>", "a": 1}'),
         ("{{ [1] | tojson(indent=1) }}", "[\n 1\n]"),
         ("  {% if tools is none %}\r\nx\r\n  {% endif %}\r\n", "x\n"),
@@ -126,7 +131,9 @@ def test_each_place_for_a_checkpoints_template_is_read_in_order(tmp_path):
     assert Tokenizer.load(folder).chat_template == "filé"
 
 
-@pytest.mark.parametrize(("token", "kind", "chat"), [("<|im_end|>", 1, ""), ("<fin>", 3, TURNS.replace("</s>", " <fin>"))])
+@pytest.mark.parametrize(
+    ("token", "kind", "chat"), [("<|im_end|>", 1, ""), ("<fin>", 3, TURNS.replace("</s>", " <fin>"))]
+)
 def test_the_end_of_a_turn_stops_even_if_the_model_does_not_list_it(token, kind, chat):
     metadata = open_model(REFERENCE / "llama/model.gguf").metadata | {"tokenizer.chat_template": chat}
     metadata["tokenizer.ggml.tokens"][383], metadata["tokenizer.ggml.token_type"][383] = token, kind

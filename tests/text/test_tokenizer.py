@@ -15,11 +15,29 @@ from pyggml.text.pre_tokenizers import SCHEMES
 from tests.formats.files import REFERENCE, checkpoint_copy, edit_json, write_gguf
 
 SOURCES = ["llama", "llama/model.gguf", "qwen2", "qwen2/model.gguf"]
-FRAGMENTS = [" ", "  ", "\n", "\r\n", "\t", "'s", "'LL", "the", "Word", "1234", "é", "中文", "한", "😀", "...", "/", "<s>"]
+FRAGMENTS = [
+    " ",
+    "  ",
+    "\n",
+    "\r\n",
+    "\t",
+    "'s",
+    "'LL",
+    "the",
+    "Word",
+    "1234",
+    "é",
+    "中文",
+    "한",
+    "😀",
+    "...",
+    "/",
+    "<s>",
+]
 TEXTS = st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=3)).map("".join)
 
 
-def changed(model, **keys):
+def changed(model, /, **keys):
     metadata = open_model(REFERENCE / model / "model.gguf").metadata
     return Tokenizer(ModelFiles(model, metadata | {f"tokenizer.ggml.{key}": v for key, v in keys.items()}, {}))
 
