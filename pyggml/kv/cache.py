@@ -1,0 +1,139 @@
+"""The cache as callers see it: checked operations on sequences, and ways to look inside."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import string
+import textwrap
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyggml.kv.cells import CellTable
+from pyggml.kv.store import MAX_POSITION, Store
+
+_MARKS = string.digits + string.ascii_letters
+
+
+def sequence_number(seq: int) -> int:
+    """The caller's number for a sequence, checked."""
+    if (seq := operator.index(seq)) < 0:
+        raise ValueError(f"a sequence's number must not be negative, but is {seq}")
+    return seq
+
+
+def _span(p0: int, p1: int | None) -> tuple[int, int]:
+    end = 2 * MAX_POSITION
+    p0, p1 = operator.index(p0), end if p1 is None else operator.index(p1)
+    if min(p0, p1) < 0:
+        raise ValueError(f"a position must not be negative, but is {min(p0, p1)}; p1=None means up to the end")
+    return min(p0, end), min(p1, end)
+
+
+class Cache:
+    """A context's keys and values. Each cell holds one token at one position, for any number of sequences.
+
+    A range of positions includes `p0` and excludes `p1`. On a model with window layers, an operation that would leave
+    a sequence in need of cells that they have dropped raises `ContextFullError`. Printing shows a map of the cells.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[Store]:
+        with self._store.lock:
+            self._store.check_open()
+            yield self._store
+
+    @property
+    def n_kv(self) -> int:
+        """How many cells attention looks at: up to the last used one, rounded up to the padding."""
+        return self._store.full.n_kv(self._store.n_pad)
+
+    @property
+    def n_used(self) -> int:
+        """How many cells have an owner."""
+        return self._store.full.n_used
+
+    @property
+    def k_bytes(self) -> int:
+        """The size of all layers' K buffers."""
+        return sum(layer.k.nbytes for layer in self._store.layers)
+
+    @property
+    def v_bytes(self) -> int:
+        """The size of all layers' V buffers, which is 0 for MLA."""
+        return sum(layer.v.nbytes for layer in self._store.layers if layer.v is not None)
+
+    def sequences(self) -> list[int]:
+        """The numbers of the sequences that have cells."""
+        with self._locked() as store:
+            return sorted(store.full.sequences)
+
+    def positions(self, seq: int, *, layer: int | None = None) -> list[int]:
+        """The sequence's positions in order; with `layer`, only those that this layer still holds."""
+        with self._locked() as store:
+            table = store.full if layer is None else self._table(layer)
+            positions: list[int] = table.positions[table.cells(sequence_number(seq))].tolist()
+            return positions
+
+    def read(self, seq: int, layer: int) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """The sequence's keys and values in a layer: new arrays `(n_positions, n_head_kv, dim)`, in position order."""
+        with self._locked() as store:
+            cells = self._table(layer).cells(sequence_number(seq))
+            return store.layers[layer].read(cells)
+
+    def _table(self, layer: int) -> CellTable:
+        layers = self._store.layers
+        if not -len(layers) <= operator.index(layer) < len(layers):
+            raise IndexError(f"there is no layer {layer}; the model has layers 0 to {len(layers) - 1}")
+        return self._store.tables[layers[layer].layout.window]
+
+    def seq_rm(self, seq: int, p0: int = 0, p1: int | None = None) -> None:
+        """Removes positions from the sequence. A cell is free once it has no owner."""
+        with self._locked() as store:
+            store.remove(sequence_number(seq), *_span(p0, p1))
+
+    def seq_cp(self, src: int, dst: int, p0: int = 0, p1: int | None = None) -> None:
+        """Lets `dst` share the cells that `src` has at these positions, which `dst` must lack. No data is copied."""
+        with self._locked() as store:
+            store.copy(sequence_number(src), sequence_number(dst), *_span(p0, p1))
+
+    def seq_add(self, seq: int, p0: int, p1: int | None, delta: int) -> None:
+        """Moves these positions by `delta`, and turns their keys to match. Other owners of the cells see no change."""
+        with self._locked() as store:
+            store.shift(sequence_number(seq), *_span(p0, p1), operator.index(delta))
+
+    def seq_keep(self, seq: int) -> None:
+        """Removes all other sequences."""
+        with self._locked() as store:
+            for other in store.full.sequences.keys() - {sequence_number(seq)}:
+                store.remove(other)
+
+    def clear(self) -> None:
+        """Removes all sequences."""
+        with self._locked() as store:
+            store.clear()
+
+    def __repr__(self) -> str:
+        with self._store.lock:
+            store, lines = self._store, []
+            numbers = sorted(store.full.sequences)
+            unused = (mark for i, mark in enumerate(_MARKS) if i > 9 or i not in numbers)
+            marks = {seq: str(seq) if seq < 10 else next(unused, "?") for seq in numbers}
+            for table in store.tables.values():
+                n_kv, kind = table.n_kv(store.n_pad), f"window {table.window}" if table.window else "cells"
+                cells = np.full(n_kv, ".")
+                for seq, mark in marks.items():
+                    cells[table.cells(seq)] = mark
+                cells[table.owners[:n_kv] > 1] = "*"
+                lines.append(f"{kind}: {table.n_used} of {table.size} used, n_kv {n_kv}")
+                lines += [f"{64 * i:7} {row}" for i, row in enumerate(textwrap.wrap("".join(cells), 64))]
+            for seq, mark in marks.items():
+                name = "stored prefix" if seq in store.prefixes.stored else f"sequence {seq}"
+                positions = store.full.positions[store.full.cells(seq)]
+                lines.append(f"{mark} {name}: {len(positions)} cells, positions {positions[0]} to {positions[-1]}")
+            return "\n".join([*lines, "* shared   . free"])

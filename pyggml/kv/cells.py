@@ -1,0 +1,135 @@
+"""The cell table: each cell's position and token, and the cells of each sequence. No keys or values are here.
+
+The tables are `array`s, because a decoding step touches single entries. Bulk work uses NumPy views of them.
+"""
+
+from __future__ import annotations
+
+from array import array
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+Integers = NDArray[np.int64]
+
+NO_TOKEN = -1  # the cell's keys do not follow from token ids alone, so it must not serve as anyone's prefix
+MASKED = -np.inf
+
+
+class CellTable:
+    """`size` cells for the layers that share one `window`, or that have none.
+
+    `sequences` is the truth about ownership; `recount` derives all the counts from it.
+    """
+
+    def __init__(self, size: int, window: int | None = None) -> None:
+        self.size, self.window = size, window
+        self.sequences: dict[int, array[int]] = {}  # each one's cells, in position order
+        self._positions, self._tokens, self._owners = (array("q", [0]) * size for _ in range(3))
+        self.positions, self.tokens, self.owners = (
+            np.frombuffer(column, np.int64) for column in (self._positions, self._tokens, self._owners)
+        )
+        self._taken = bytearray(size)  # `owners > 0`, in a form that is quick to search
+        self.n_used = 0
+        self.end = 0  # the last used cell, plus one
+
+    def cells(self, seq: int) -> Integers:
+        """A sequence's cells in position order, as a new array."""
+        return np.array(self.sequences.get(seq, ()), np.int64)
+
+    def next_position(self, seq: int) -> int:
+        """Where the sequence's next token goes."""
+        cells = self.sequences.get(seq)
+        return self._positions[cells[-1]] + 1 if cells else 0
+
+    def n_kv(self, n_pad: int) -> int:
+        """How many cells attention looks at: all up to the last used one, padded so that graphs can be reused."""
+        return min(self.size, max(1, -(-self.end // n_pad)) * n_pad)
+
+    def append(self, seq: int, position: int, tokens: Iterable[int]) -> array[int]:
+        """Gives the tokens the lowest free cells, and positions from `position` on. The caller has made room."""
+        new, cell = array("q"), -1
+        for token in tokens:
+            cell = self._taken.index(0, cell + 1)
+            self._taken[cell] = self._owners[cell] = 1
+            self._positions[cell], self._tokens[cell] = position, token
+            position += 1
+            new.append(cell)
+        self.n_used += len(new)
+        self.end = max(self.end, cell + 1)
+        self.sequences.setdefault(seq, array("q")).extend(new)
+        return new
+
+    def free_cells(self, n: int) -> Integers:
+        """The lowest `n` cells that nobody owns."""
+        return np.flatnonzero(self.owners[: self.end + n] == 0)[:n]
+
+    def assign(self, seq: int, cells: Integers) -> None:
+        """Makes `cells` the sequence's own, in place of those that it had. A cell that loses its last owner is free."""
+        self.owners[self.cells(seq)] -= 1
+        self.owners[cells] += 1
+        if len(cells):
+            self.sequences[seq] = array("q", cells[np.argsort(self.positions[cells], kind="stable")].tobytes())
+        else:
+            self.sequences.pop(seq, None)
+        self._count(max(self.end, int(cells.max(initial=0)) + 1))
+
+    def recount(self) -> None:
+        """Rebuilds the counts, after an interruption that may have left them half updated."""
+        self.owners[:] = 0
+        for seq in self.sequences:
+            self.owners[self.cells(seq)] += 1
+        self._count(self.size)
+
+    def _count(self, end: int) -> None:
+        self._taken[:end] = (self.owners[:end] > 0).tobytes()
+        self.n_used, self.end = self._taken.count(1, 0, end), self._taken.rfind(1, 0, end) + 1
+
+    def fill_mask(self, mask: NDArray[np.float32], seq: int) -> None:
+        """Fills `(n_tokens, n_kv)` for the sequence's last tokens: 0 for a cell that the token sees, else -inf."""
+        cells, n_tokens, first_row = self.sequences[seq], len(mask), mask[0]
+        if self.window:
+            cells = cells[self._window_start(cells, self._positions[cells[-n_tokens]]) :]
+        first_row.fill(MASKED)
+        first_row[cells] = 0
+        if n_tokens > 1:
+            # All rows are alike, except at the new cells and at the old ones that the window slides past.
+            mask[1:] = first_row
+            n_passed = self._window_start(cells, self._positions[cells[-1]]) if self.window else 0
+            edges = np.array(cells[: min(n_passed, len(cells) - n_tokens)] + cells[-n_tokens:])
+            distance = self.positions[cells[-n_tokens:]][:, None] - self.positions[edges]
+            seen = (distance >= 0) & (distance < self.window) if self.window else distance >= 0
+            mask[:, edges] = np.where(seen, np.float32(0), np.float32(MASKED))
+
+    def _window_start(self, cells: array[int], position: int) -> int:
+        """The index of the first of `cells` that a token at `position` sees."""
+        assert self.window
+        return bisect_left(cells, position - self.window + 1, key=self._positions.__getitem__)
+
+    def ages(self, next_positions: Mapping[int, int]) -> Integers:
+        """For each cell, how far it lies behind the next position of its nearest owner among `next_positions`.
+
+        A cell whose age has reached the window will not be seen again. Cells without an owner have the greatest age.
+        """
+        ages = np.full(self.size, np.iinfo(np.int64).max)
+        for seq, position in next_positions.items():
+            cells = self.cells(seq)
+            ages[cells] = np.minimum(ages[cells], position - self.positions[cells])
+        return ages
+
+    def recycle(self, n: int, next_positions: Mapping[int, int]) -> None:
+        """Frees the oldest cells that have left every owner's window, until `n` are free or none is left."""
+        missing = n - (self.size - self.n_used)
+        if missing > 0 and self.window:
+            ages = self.ages(next_positions)
+            stale = np.flatnonzero((ages >= self.window) & (self.owners > 0))
+            # Taking a good share at once spares the following steps this search; the rest allows for rewinding.
+            kept = np.ones(self.size, np.bool_)
+            kept[stale[np.argsort(-ages[stale], kind="stable")[: max(missing, len(stale) // 4)]]] = False
+            for seq in list(self.sequences):
+                cells = self.cells(seq)
+                self.sequences[seq] = array("q", cells[kept[cells]].tobytes())
+            self.owners[~kept] = 0
+            self._count(self.end)

@@ -1,0 +1,153 @@
+"""Saved state: the used cells of a cache, in a safetensors file.
+
+For each table `t` (its window, or 0) the file has `t.positions` and `t.tokens` for each cell, and the sequences' cells
+end to end in `t.cells`, cut by `t.lengths`. For each layer `i` it has the rows `i.k` and `i.v`. The header holds the
+version, the model's fingerprint, the cache's types, the sequences' numbers, a note, and a checksum of all the rest.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from pyggml.errors import ContextFullError, ModelError
+from pyggml.kv.cells import CellTable, Integers
+from pyggml.kv.store import FIRST_OWN_SEQUENCE, Store
+
+FORMAT, VERSION = "pyggml-state", "1"
+
+Arrays = dict[str, NDArray[Any]]
+
+
+def save(store: Store, path: Path, model: str, note: str) -> None:
+    """Writes the file whole or not at all. `model` is the fingerprint."""
+    stored = store.prefixes.stored
+    sequences = [*(seq for seq in store.full.sequences if seq not in stored), *stored]
+    arrays: Arrays = {}
+    used = {window: np.flatnonzero(table.owners) for window, table in store.tables.items()}
+    for window, table in store.tables.items():
+        cells = [np.searchsorted(used[window], table.cells(seq)) for seq in sequences]
+        arrays |= {
+            f"{window or 0}.positions": table.positions[used[window]].astype(np.int32),
+            f"{window or 0}.tokens": table.tokens[used[window]].astype(np.int32),
+            f"{window or 0}.cells": np.concatenate([[], *cells]).astype(np.int32),
+            f"{window or 0}.lengths": np.array([len(own) for own in cells], np.int32),
+        }
+    for i, layer in enumerate(store.layers):
+        for name, rows in layer.rows().items():
+            arrays[f"{i}.{name}"] = np.ascontiguousarray(rows[used[layer.layout.window]])
+    header = {"format": FORMAT, "version": VERSION, "model": model, "types": _types(store)}
+    header |= {"sequences": json.dumps(sequences), "note": json.dumps(note)}
+
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".pyggml-") as folder:
+        draft = Path(folder, "state")
+        try:
+            save_file(arrays, draft, header | {"checksum": _checksum(header, arrays)})
+        except SafetensorError as error:
+            raise OSError(f"cannot write {path}: {error}") from error
+        with draft.open("r+b") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)
+
+
+def restore(store: Store, path: Path, model: str) -> str:
+    """Replaces all that the store holds, once the whole file is known to be good. Gives the note."""
+    header, arrays = _read(path)
+    if header.get("model") != model:
+        raise ModelError(f"{path} was saved with another model, or with other weights; load that model to restore it")
+    if header.get("types") != _types(store):
+        raise ModelError(f"{path} needs a context with {header.get('types')!s:.60}, but this one has {_types(store)}")
+    try:
+        sequences, note = [int(seq) for seq in json.loads(header["sequences"])], str(json.loads(header["note"]))
+        saved = {window: _table(arrays, window, sequences) for window in store.tables}
+        rows = [{name: arrays[f"{i}.{name}"] for name in layer.rows()} for i, layer in enumerate(store.layers)]
+        for layer, own in zip(store.layers, rows, strict=True):
+            for name, buffer in layer.rows().items():
+                if (own[name].shape, own[name].dtype) != (
+                    (saved[layer.layout.window].size, buffer.shape[1]),
+                    buffer.dtype,
+                ):
+                    raise ValueError("its rows have the wrong size")
+    except (LookupError, ValueError, TypeError) as error:
+        raise ModelError(f"{path} is damaged: {error}") from error
+
+    ends = {seq: saved[None].next_position(seq) for seq in sequences}
+    used: dict[int | None, Integers] = {}
+    for window, table in store.tables.items():
+        saved[window].recycle(saved[window].size - table.size, ends)  # it may come from a larger window cache
+        used[window] = np.flatnonzero(saved[window].owners)
+        if len(used[window]) > table.size:
+            raise ContextFullError(
+                f"{path} holds {len(used[window]):,} cells, but this context has {table.size:,}; "
+                f"use a larger {'n_seq_max' if window else 'n_ctx'}"
+            )
+
+    store.clear()
+    for layer, own in zip(store.layers, rows, strict=True):
+        cells = used[layer.layout.window]
+        for name, buffer in layer.rows().items():
+            buffer[: len(cells)] = own[name][cells]
+    for window, table in store.tables.items():
+        cells = used[window]
+        table.positions[: len(cells)] = saved[window].positions[cells]
+        table.tokens[: len(cells)] = saved[window].tokens[cells]
+    for seq in sequences:
+        number = seq if seq < FIRST_OWN_SEQUENCE else store.new_sequence()
+        store.assign(number, {t: np.searchsorted(used[w], saved[w].cells(seq)) for w, t in store.tables.items()})
+        if seq >= FIRST_OWN_SEQUENCE:  # the requests are gone, but their cells can serve the next ones
+            store.remember(number)
+            store.remove(number)
+    return note
+
+
+def _types(store: Store) -> str:
+    has_v = any(layer.v is not None for layer in store.layers)
+    return f"type_k={store.size.type_k}" + (f", type_v={store.size.type_v}" if has_v else "")
+
+
+def _checksum(header: dict[str, str], arrays: Arrays) -> str:
+    digest = hashlib.sha256(json.dumps(header, sort_keys=True).encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype.str} {array.shape}".encode())
+        digest.update(array.reshape(-1).data)
+    return digest.hexdigest()
+
+
+def _read(path: Path) -> tuple[dict[str, str], Arrays]:
+    if not path.is_file():
+        raise ModelError(f"there is no saved state at {path}")
+    try:
+        with safe_open(path, "numpy") as file:
+            header = dict(file.metadata() or {})
+            if header.get("format") != FORMAT:
+                raise ModelError(f"{path} is not a state that pyggml saved")
+            if header.get("version") != VERSION:
+                raise ModelError(
+                    f"{path} is a state of version {header.get('version')!r:.20}; this pyggml reads {VERSION}"
+                )
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118  (it is no dict)
+    except (SafetensorError, OSError, TypeError, AttributeError) as error:
+        raise ModelError(f"{path} is cut off, damaged, or not a state that pyggml saved: {error}") from error
+    if header.pop("checksum", None) != _checksum(header, arrays):
+        raise ModelError(f"{path} is damaged: its checksum does not match")
+    return header, arrays
+
+
+def _table(arrays: Arrays, window: int | None, sequences: list[int]) -> CellTable:
+    positions, tokens, cells, lengths = (
+        arrays[f"{window or 0}.{name}"].astype(np.int64) for name in ("positions", "tokens", "cells", "lengths")
+    )
+    table = CellTable(len(positions), window)
+    table.positions[:], table.tokens[:] = positions, tokens
+    for seq, own in zip(sequences, np.split(cells, np.cumsum(lengths))[:-1], strict=True):
+        table.assign(seq, own)
+    return table
