@@ -1,0 +1,71 @@
+"""A mixture of experts: each token passes through the few feed-forward layers that a router picks for it."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from pyggml.graph import ops
+from pyggml.graph.tensor import Tensor
+from pyggml.nn.layers import Linear
+from pyggml.nn.weights import Weights
+
+_SOFTMAX, _SIGMOID = 1, 2  # GGUF's numbers for the gating function
+
+
+class Experts:
+    """`[n_embd, n]` to the same, by the router `ffn_gate_inp`, the `ffn_*_exps` weights and the `expert_*` settings."""
+
+    def __init__(self, weights: Weights, n_embd: int, n_hidden: int) -> None:
+        self.n_expert, self.n_used = weights.size("expert_count"), weights.size("expert_used_count")
+        self.n_groups = weights.setting("expert_group_count", int, 1) or 1
+        self.n_groups_used = weights.size("expert_group_used_count") if self.n_groups > 1 else 1
+        self.gating = weights.setting("expert_gating_func", int, _SOFTMAX) or _SOFTMAX
+        self.normalize = weights.setting("expert_weights_norm", bool, False)
+        self.scale = weights.setting("expert_weights_scale", float, 1.0) or 1.0
+        if self.gating not in (_SOFTMAX, _SIGMOID):
+            raise weights.error(f"expert_gating_func = {self.gating} is not supported; softmax (1) and sigmoid (2) are")
+        group, rest = divmod(self.n_expert, self.n_groups)
+        if rest or self.n_groups_used > self.n_groups or self.n_used > group * self.n_groups_used:
+            raise weights.error(
+                f"cannot pick {self.n_used} of {self.n_expert} experts "
+                f"from {self.n_groups_used} of {self.n_groups} groups"
+            )
+
+        self.router = Linear(weights, "ffn_gate_inp", n_embd, self.n_expert)
+        self.choice_bias = weights.optional("exp_probs_b.bias", self.n_expert)
+        self.gate = weights.tensor("ffn_gate_exps.weight", n_embd, n_hidden, self.n_expert)
+        self.up = weights.tensor("ffn_up_exps.weight", n_embd, n_hidden, self.n_expert)
+        self.down = weights.tensor("ffn_down_exps.weight", n_hidden, n_embd, self.n_expert)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        n_embd, n_tokens = x.ne[:2]
+        scores = (ops.soft_max if self.gating == _SOFTMAX else ops.sigmoid)(self.router(x))  # [n_expert, n_tokens]
+        chosen = self._choose(scores if self.choice_bias is None else scores + self.choice_bias)  # [n_used, n_tokens]
+        shares = _pick(scores, chosen)
+        if self.normalize:
+            shares = shares / (ops.sum_rows(shares) + 1e-20)
+        if self.scale != 1:
+            shares = shares * self.scale
+
+        x = x.reshape(n_embd, 1, n_tokens)
+        hidden = ops.swiglu_split(ops.mul_mat_id(self.gate, x, chosen), ops.mul_mat_id(self.up, x, chosen))
+        y = ops.mul_mat_id(self.down, hidden, chosen) * shares.reshape(1, self.n_used, n_tokens)
+        each = (y.view_2d(n_embd, n_tokens, y.nb[2], i * y.nb[1]) for i in range(self.n_used))
+        return functools.reduce(ops.add, each)
+
+    def _choose(self, scores: Tensor) -> Tensor:
+        """The best experts from the best groups. DeepSeek V2 ranks a group by its best score, V3 by its best two."""
+        if self.n_groups_used < self.n_groups:
+            n_tokens = scores.ne[1]
+            groups = scores.reshape(self.n_expert // self.n_groups, self.n_groups, n_tokens)
+            best = _pick(groups, ops.top_k(groups, min(1 if self.gating == _SOFTMAX else 2, groups.ne[0])))
+            kept = ops.top_k(ops.sum_rows(best).reshape(self.n_groups, n_tokens), self.n_groups_used)
+            excluded = ops.scale_bias(groups, 0, -math.inf)
+            scores = ops.set_rows(excluded, ops.get_rows(groups, kept), kept).reshape(self.n_expert, n_tokens)
+        return ops.top_k(scores, self.n_used)
+
+
+def _pick(values: Tensor, indices: Tensor) -> Tensor:
+    """From each row of `values`, the elements that the same row of `indices` names."""
+    return ops.get_rows(values.reshape(1, *values.ne[:3]), indices).reshape(*indices.ne)

@@ -1,0 +1,70 @@
+"""What a model is given while it builds the graph for one micro-batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from pyggml.errors import ShapeError
+from pyggml.graph import ops
+from pyggml.graph.tensor import Tensor, describe
+from pyggml.kv.buffers import LayerBuffers
+
+Hook = Callable[[Tensor], Tensor]
+
+
+class Taps:
+    """The named tensors of one graph. `hooks` rewrite them; `traced` are the names that someone wants to read."""
+
+    def __init__(self, hooks: Mapping[str, Sequence[Hook]], traced: Collection[str]) -> None:
+        self._hooks, self._traced = hooks, traced
+        self.tensors: dict[str, Tensor] = {}
+
+    def watches(self, name: str) -> bool:
+        """Whether this tensor has to exist, although a fused op could do without it."""
+        return name in self._hooks or name in self._traced
+
+    def __call__(self, name: str, x: Tensor) -> Tensor:
+        for hook in self._hooks.get(name, ()):
+            x.name, new = name, hook(x)
+            if not isinstance(new, Tensor):
+                raise TypeError(f"the hook for {name} must return a Tensor built with ops, not {type(new).__name__}")
+            if new.ne != x.ne:
+                raise ShapeError(f"the hook for {name} must keep the shape of {describe(x)}, but gave {describe(new)}")
+            x = new if new is x or (new.type is x.type and new.is_contiguous and not new.name) else new.cast(x.type)
+        x.name, self.tensors[name] = name, x
+        return x
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    """All that `attention` needs besides its operands."""
+
+    index: int
+    buffers: LayerBuffers
+    cells: Tensor  # [n_tokens]: where the new keys and values go
+    mask: Tensor  # F16 [n_kv, n_tokens]
+    flash: bool
+    taps: Taps
+    writes: list[Tensor]  # these run even if no logit depends on them
+
+
+class Step:
+    """The inputs of one pass: I32 `positions` `[n_tokens]`, and `cache[i]` for block i to hand to `attention`."""
+
+    def __init__(self, positions: Tensor, cache: Sequence[LayerCache], wanted: Tensor | None, taps: Taps) -> None:
+        self.positions, self.cache = positions, cache
+        self._wanted, self._taps = wanted, taps
+
+    def tap(self, name: str, x: Tensor, index: int | None = None) -> Tensor:
+        """Names a tensor `name`, or `name-index`, for `trace` and hooks. Go on with the tensor that this returns.
+
+        The tokens must be its last dimension.
+        """
+        return self._taps(name if index is None else f"{name}-{index}", x)
+
+    def wanted_rows(self, x: Tensor, index: int) -> Tensor:
+        """In the last block, only the rows of `x` `[n, n_tokens]` whose logits are wanted; elsewhere, all of `x`."""
+        if self._wanted is None or index < len(self.cache) - 1 or x.ne[1] == self._wanted.ne[0]:
+            return x
+        return ops.get_rows(x, self._wanted)

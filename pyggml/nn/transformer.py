@@ -1,0 +1,63 @@
+"""The frame that architectures share: embeddings, a stack of blocks, and the output layer."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Protocol
+
+from pyggml.graph import ops
+from pyggml.graph.tensor import Tensor
+from pyggml.kv.buffers import CacheLayout
+from pyggml.nn.layers import Linear, RMSNorm
+from pyggml.nn.step import Step
+from pyggml.nn.weights import Weights
+
+
+class Block(Protocol):
+    """One layer of a model: it says what it caches, and maps `[n_embd, n_tokens]` to the same."""
+
+    layout: CacheLayout
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor: ...
+
+
+class Transformer(ABC):
+    """An architecture. A subclass supplies `block`, and overrides whichever other step differs."""
+
+    def __init__(self, weights: Weights) -> None:
+        self.n_embd = weights.size("embedding_length")
+        self.n_vocab = weights.size("vocab_size", weights.ne("token_embd.weight")[1])
+        self.token_embd = weights.tensor("token_embd.weight", self.n_embd, self.n_vocab)
+        n_layer = weights.size("block_count") - weights.setting("nextn_predict_layers", int, 0)
+        if n_layer < 1:
+            raise weights.error("nextn_predict_layers leaves no block for the model itself")
+        self.blocks = [self.block(weights.block(index), index) for index in range(n_layer)]
+        self.output_norm = self.final_norm(weights)
+        self.output = Linear(
+            weights, "output" if "output.weight" in weights else "token_embd", self.n_embd, self.n_vocab
+        )
+
+    @abstractmethod
+    def block(self, weights: Weights, index: int) -> Block:
+        """Makes one block from its weights: a callable `(x, step)` with a `layout`, which is a `CacheLayout`."""
+
+    def final_norm(self, weights: Weights) -> Callable[[Tensor], Tensor]:
+        """Makes the norm that follows the last block."""
+        return RMSNorm(weights, "output_norm", self.n_embd)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        """Token ids `[n_tokens]` as the first block receives them, `[n_embd, n_tokens]`."""
+        return ops.get_rows(self.token_embd, tokens)
+
+    def logits(self, x: Tensor) -> Tensor:
+        """The output layer, from normalized `[n_embd, n]` to `[n_vocab, n]`."""
+        return self.output(x)
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        """From embeddings `[n_embd, n_tokens]` to the logits of the wanted rows."""
+        x = step.tap("inp_embd", x)
+        for index, block in enumerate(self.blocks):
+            x = step.tap("l_out", step.wanted_rows(block(x, step), index), index)
+        x = step.tap("result_norm", self.output_norm(x))
+        return step.tap("result_output", self.logits(x))

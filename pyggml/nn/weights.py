@@ -1,0 +1,140 @@
+"""A model's weights and settings, checked as an architecture asks for them."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, TypeVar
+
+import numpy as np
+
+from pyggml.errors import ModelError
+from pyggml.formats import ModelFiles
+from pyggml.formats.settings import Settings
+from pyggml.graph.leaves import constant
+from pyggml.graph.tensor import Tensor
+from pyggml.graph.types import F32, REALS
+
+T = TypeVar("T", int, float, bool, str)
+
+# Settings that change a model's arithmetic, and the values with which they do not.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "attention.causal": (True,),
+    "attention.clamp_kqv": (0,),
+    "attention.max_alibi_bias": (0,),
+    "attention.scale": (0,),
+    "attention.temperature_scale": (0,),
+    "attn_logit_softcapping": (0,),
+    "embedding_scale": (0, 1),
+    "final_logit_softcapping": (0,),
+    "logit_scale": (0, 1),
+    "residual_scale": (0, 1),
+    "rope.scaling.alpha": (0,),
+    "rope.scaling.yarn_attn_factor": (1,),
+    "rope.scaling.yarn_ext_factor": (1,),
+    "rope.scaling.yarn_log_multiplier": (0,),
+}
+
+
+class Weights:
+    """Weights under GGUF's names, and settings under GGUF's keys without the architecture's prefix.
+
+    Whatever is missing, has another shape or is of the wrong kind raises `ModelError`. No weight is read here.
+    """
+
+    def __init__(self, files: ModelFiles, *, repack: bool = True) -> None:
+        self._files, self._repack = files, repack
+        self._settings = Settings(files.metadata, files.name)
+        self._architecture = self._settings.get("general.architecture", str)
+        self._prefix = ""
+        self._leaves: dict[str, Tensor] = {}
+        self._keys_read: set[str] = set()
+
+    def block(self, index: int) -> Weights:
+        """The weights of one block, so that `attn_q.weight` means `blk.<index>.attn_q.weight`."""
+        block = copy.copy(self)
+        block._prefix = f"blk.{index}."
+        return block
+
+    def __contains__(self, name: str) -> bool:
+        return self._find(name) in self._files.tensors
+
+    def _find(self, name: str) -> str:
+        return (
+            name
+            if name in self._files.tensors and self._prefix + name not in self._files.tensors
+            else self._prefix + name
+        )
+
+    def ne(self, name: str) -> tuple[int, ...]:
+        """The four sizes of a weight."""
+        if name not in self:
+            raise self.error(f"the weight {self._find(name)} is missing")
+        return (*self._files.tensors[self._find(name)].ne, 1, 1, 1)[:4]
+
+    def tensor(self, name: str, *ne: int) -> Tensor:
+        """The weight, which must have these sizes, as a read-only leaf. Vectors come as F32."""
+        found = self.ne(name)
+        name = self._find(name)
+        stored = self._files.tensors[name]
+        if found != (*ne, 1, 1, 1)[:4] or not all(ne):
+            raise self.error(f"{name} has sizes {list(stored.ne)}, but the metadata implies {list(ne)}")
+        if stored.type not in REALS:
+            raise self.error(f"{name} is of type {stored.type}, which cannot be a weight")
+        if name not in self._leaves:
+            if len(ne) == 1 and stored.type is not F32:
+                leaf = constant(F32, ne, lambda: stored.floats().reshape(-1).view(np.uint8), name=name)
+            else:
+                leaf = constant(stored.type, ne, stored.read, name=name, repack=self._repack)
+            self._leaves[name] = leaf
+        return self._leaves[name]
+
+    def optional(self, name: str, *ne: int) -> Tensor | None:
+        """As `tensor`, or None if the model has no such weight."""
+        return self.tensor(name, *ne) if name in self else None
+
+    def setting(self, key: str, kind: type[T], default: T | None = None) -> T:
+        """A setting of that kind; numbers are finite and not negative. Without a default it must be present."""
+        self._keys_read.add(key)
+        return self._settings.get(f"{self._architecture}.{key}", kind, default)
+
+    def size(self, key: str, default: int | None = None) -> int:
+        """A setting that is a whole number above zero."""
+        self._keys_read.add(key)
+        return self._settings.size(f"{self._architecture}.{key}", default)
+
+    def window(self, index: int, *, period: int = 0, default: int = 0) -> int | None:
+        """The window of a block, or None if it sees everything.
+
+        Unless the file has a pattern of its own, the last block of each `period` sees everything.
+        """
+        key = "attention.sliding_window_pattern"
+        pattern = self._settings.values.get(f"{self._architecture}.{key}")
+        if isinstance(pattern, list | np.ndarray):
+            if len(pattern) != self.size("block_count"):
+                raise self.error(f"{key} has {len(pattern)} entries for {self.size('block_count')} blocks")
+            windowed = bool(pattern[index])
+        else:
+            period = self.setting(key, int, period)
+            windowed = not period or index % period < period - 1
+        return (self.setting("attention.sliding_window", int, default) or None) if windowed else None
+
+    def error(self, reason: str) -> ModelError:
+        """An error that names the model."""
+        return self._settings.error(reason)
+
+
+def refuse_leftovers(weights: Weights) -> None:
+    """A weight or setting that the architecture did not ask for would be ignored, and the results would be wrong."""
+    architecture = weights._architecture
+    n_blocks, n_draft = weights.size("block_count"), weights.setting("nextn_predict_layers", int, 0)
+    drafts = tuple(f"blk.{i}." for i in range(n_blocks - n_draft, n_blocks))  # these only guess tokens further ahead
+    unused = [name for name in weights._files.tensors if name not in weights._leaves and not name.startswith(drafts)]
+    if unused:
+        raise weights.error(
+            f"{architecture} with {n_blocks} blocks has no use for {len(unused)} of the weights, such as "
+            f"{unused[0]!r:.80}; the metadata is wrong, or this variant is not supported"
+        )
+    for key in _NEUTRAL.keys() - weights._keys_read:
+        value = weights._settings.values.get(f"{architecture}.{key}")
+        if value is not None and not (isinstance(value, int | float) and value in _NEUTRAL[key]):
+            raise weights.error(f"{architecture}.{key} = {value!r:.40} is not supported")
