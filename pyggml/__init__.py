@@ -1,5 +1,8 @@
 """A ggml-style compute graph, and an LLM runtime that stands on it."""
 
+import importlib as _importlib
+import typing as _typing
+
 from pyggml.errors import ContextFullError, Error, ModelError, ShapeError
 from pyggml.graph import ops as _ops
 from pyggml.graph.graph import Graph
@@ -41,6 +44,9 @@ from pyggml.graph.types import (
 )
 from pyggml.text import Tokenizer
 
+if _typing.TYPE_CHECKING:
+    from pyggml.runtime import LLM, Completion, Context, Model, load
+
 __version__ = "0.1.0"
 
 __all__ = [
@@ -51,6 +57,7 @@ __all__ = [
     "I64",
     "IQ4_NL",
     "IQ4_XS",
+    "LLM",
     "MXFP4",
     "Q2_K",
     "Q3_K",
@@ -62,9 +69,12 @@ __all__ = [
     "Q5_K",
     "Q6_K",
     "Q8_0",
+    "Completion",
+    "Context",
     "ContextFullError",
     "Error",
     "Graph",
+    "Model",
     "ModelError",
     "ShapeError",
     "Tensor",
@@ -72,6 +82,7 @@ __all__ = [
     "Type",
     "constant",
     "element_size",
+    "load",
     "new_tensor",
     "new_tensor_1d",
     "new_tensor_2d",
@@ -83,3 +94,17 @@ __all__ = [
     "tensor",
 ]
 __all__ += _ops.__all__
+
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name):
+        """The runtime is imported on first use, because the model files that it needs import this package."""
+        if name in ("LLM", "Completion", "Context", "Model", "load"):
+            return getattr(_importlib.import_module("pyggml.runtime"), name)
+        if name == "nn":
+            return _importlib.import_module("pyggml.nn")
+        raise AttributeError(f"module 'pyggml' has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,9 @@
+"""Running models: `Model` holds weights, `Context` a cache, and `LLM` serves requests for text."""
+
+from pyggml.runtime.context import Context
+from pyggml.runtime.llm import LLM, Stream
+from pyggml.runtime.model import Model, load
+from pyggml.runtime.request import Completion
+from pyggml.runtime.sampling import TokenLogprob
+
+__all__ = ["LLM", "Completion", "Context", "Model", "Stream", "TokenLogprob", "load"]

@@ -1,0 +1,233 @@
+"""Text in, text out: a context with a scheduler, samplers and reuse of prefixes."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self, Unpack, cast
+
+from pyggml.errors import ContextFullError, ShapeError
+from pyggml.graph.types import Type
+from pyggml.runtime import search
+from pyggml.runtime.arguments import count, real, token_ids
+from pyggml.runtime.model import Model, load
+from pyggml.runtime.request import Completion, Options, Request
+from pyggml.runtime.sampling import TokenLogprob, sampling_defaults
+from pyggml.runtime.scheduler import Scheduler
+from pyggml.text import Tokenizer
+
+Messages = Sequence[Mapping[str, Any]]
+Prompt = str | Iterable[int] | Messages
+
+MAX_BRANCHES = 1024
+
+
+class Stream:
+    """The pieces of an answer, as they come. Leaving a `with` block, Ctrl-C or dropping the stream closes it."""
+
+    def __init__(self, scheduler: Scheduler, request: Request) -> None:
+        self._scheduler, self._request, self._closed = scheduler, request, False
+        scheduler.submit(request)
+
+    @property
+    def completion(self) -> Completion | None:
+        """The whole answer, once it has ended or the stream was closed."""
+        outcome = self._request.outcome
+        return outcome if isinstance(outcome, Completion) else None
+
+    @property
+    def logprobs(self) -> list[TokenLogprob]:
+        """With the `logprobs` option, an entry for each token so far."""
+        return self._request.logprobs
+
+    def close(self) -> None:
+        """Stops the answer, from any thread. Its cells become a stored prefix, which others may reuse or evict."""
+        self._closed = True
+        if self._request.outcome is None:
+            self._scheduler.cancel(self._request)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> str:
+        request = self._request
+        try:
+            self._scheduler.wait(request)
+        except BaseException:
+            self.close()
+            raise
+        if request.pieces and not self._closed:
+            return request.pieces.popleft()
+        if isinstance(request.outcome, Exception) and not self._closed:
+            self._closed = True
+            raise request.outcome
+        raise StopIteration
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        if self._request.outcome is None:
+            self._scheduler.cancel(self._request, wait=False)
+
+
+class LLM:
+    """Generates text with a model, or with the one that `load(source, quantize=quantize)` gives.
+
+    Other keywords go to `Model.context`. Any number of threads may call it at once: their requests run in one batch,
+    and each reuses the longest prefix that any other has left in the cache. A prompt is text, in which special tokens
+    are parsed, or token ids, or a list of chat messages. `defaults` holds the options that a request leaves out.
+    """
+
+    def __init__(
+        self, source: str | os.PathLike[str] | Model, *, quantize: Type | str | None = None, **context_options: Any
+    ) -> None:
+        if isinstance(source, Model) and quantize is not None:
+            raise ValueError("this model is already loaded; pass quantize to pyggml.load instead")
+        self.model = source if isinstance(source, Model) else load(source, quantize=quantize)
+        self._owns_model = self.model is not source
+        self.defaults = sampling_defaults(self.model.metadata, self.model.name)
+        self.context = self.model.context(**context_options)
+        self._store = self.context._store
+        self._scheduler: Scheduler | None = Scheduler(self.context._decoder)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """The model's tokenizer."""
+        return self.model.tokenizer
+
+    @property
+    def n_requests(self) -> int:
+        """How many requests are running or waiting."""
+        return self._scheduler.n_requests if self._scheduler else 0
+
+    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
+        """Continues the prompt, by default until the model stops or the context is full.
+
+        Sampling: `temperature` (0 takes the likeliest token), `top_k` (0 for no limit), `top_p`, `min_p`, `seed`.
+        Before it: `repetition_penalty`, `presence_penalty`, `frequency_penalty`, `logit_bias` `{id: bias}`,
+        `logits_processors` `[(token_ids, logits) -> logits]` and `json_schema`.
+        Ending: `max_tokens`, `stop` strings, `ignore_eos`. `logprobs=n` reports each token and the `n` likeliest.
+        """
+        return self.generate_batch([prompt], **options)[0]
+
+    def chat(self, messages: Messages, **options: Unpack[Options]) -> Completion:
+        """The assistant's answer to `[{"role": "user", "content": "Hello"}, ...]`, with the options of `generate`."""
+        if isinstance(messages, str | Mapping) or not _is_chat(messages := list(messages)):
+            raise ValueError('messages should be a list like [{"role": "user", "content": "Hello"}]')
+        return self.generate(messages, **options)
+
+    def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
+        """As `generate`, but returns at once: iterate for pieces of text, then read `.completion`, or `.close()` it."""
+        return Stream(self._open(), self._request(prompt, options))
+
+    def generate_batch(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Completion]:
+        """As `generate` for each prompt, with as many running at once as fit. What they share is evaluated once."""
+        if isinstance(prompts, str):
+            raise TypeError("generate_batch takes a list of prompts; use generate for one")
+        requests = [self._request(prompt, options) for prompt in prompts]
+        streams = [Stream(self._open(), request) for request in requests]
+        try:
+            for stream in streams:
+                for _ in stream:
+                    pass
+        finally:
+            for request in requests:
+                request.cancelled = True
+            for stream in streams:
+                stream.close()
+        return [cast(Completion, stream.completion) for stream in streams]
+
+    def beam_search(self, prompt: Prompt, *, n_beams: int = 4, max_tokens: int = 64) -> list[Completion]:
+        """The `n_beams` likeliest continuations that the search finds, best first. Other requests wait meanwhile."""
+        n_beams, max_tokens = count("n_beams", n_beams, 1, MAX_BRANCHES), count("max_tokens", max_tokens)
+        prompt, completions = _reusable(prompt), []
+        first = self._request(prompt, {"max_tokens": max_tokens})
+
+        def work() -> None:
+            decoder, n, stop_ids = self._open().decoder, first.limit - first.n_prompt, self.tokenizer.stop_ids
+            beams, n_cached = search.beam_search(decoder, first.tokens, n_beams, n, stop_ids)
+            for beam in beams:
+                completion = _answer(self._request(prompt, {}), beam.tokens, n_cached)
+                completions.append(dataclasses.replace(completion, score=beam.score))
+
+        self._open().alone(work)
+        return completions
+
+    def contrastive_search(
+        self, prompt: Prompt, *, top_k: int = 4, alpha: float = 0.6, max_tokens: int = 64
+    ) -> Completion:
+        """A likely continuation that avoids repeating itself, more so as `alpha` nears 1. Others wait meanwhile."""
+        top_k, alpha = count("top_k", top_k, 1, MAX_BRANCHES), real("alpha", alpha, 0, 1)
+        request = self._request(prompt, {"max_tokens": count("max_tokens", max_tokens)})
+        tokens: list[int] = []
+
+        def work() -> None:
+            decoder, stop_ids = self._open().decoder, self.tokenizer.stop_ids
+            n = min(max_tokens, max(1, self.context.n_ctx - request.n_prompt - top_k + 1))
+            tokens.extend(search.contrastive_search(decoder, request.tokens, top_k, alpha, n, stop_ids))
+
+        self._open().alone(work)
+        return _answer(request, tokens, 0)
+
+    def forget(self) -> None:
+        """Drops all stored prefixes. Requests that are under way evaluate their tokens again."""
+        self._open().alone(self._store.forget)
+
+    def close(self) -> None:
+        """Cancels all requests and frees the cache, and the model too if it was loaded here."""
+        if self._scheduler:
+            self._scheduler.alone(self.context.close, cancel=True)
+            self._scheduler = None
+        if self._owns_model:
+            self.model.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _open(self) -> Scheduler:
+        scheduler = self._scheduler
+        self._store.check_open()
+        return cast(Scheduler, scheduler)
+
+    def _request(self, prompt: Prompt, options: Options) -> Request:
+        self._store.check_open()
+        given: Any = _reusable(prompt)
+        if is_chat := _is_chat(given):
+            given = self.tokenizer.encode_chat(given)
+        elif isinstance(given, str):
+            given = self.tokenizer.encode(given, parse_special=True)
+        if not len(given):
+            raise ShapeError("the prompt is empty; give at least one token")
+        ids, n_ctx = token_ids(given, self.model.n_vocab), self.context.n_ctx
+        if len(ids) > n_ctx:
+            raise ContextFullError(
+                f"the prompt has {len(ids):,} tokens, but the context holds {n_ctx:,}; "
+                "shorten it, or use a larger n_ctx"
+            )
+        chosen = self.defaults | {name: value for name, value in options.items() if value is not None}
+        return Request(self.model, ids, chosen, room=max(1, n_ctx - len(ids)), is_chat=is_chat)
+
+
+def _reusable(prompt: Prompt) -> str | list[Any]:
+    if isinstance(prompt, Mapping | bytes) or not isinstance(prompt, Iterable):
+        raise TypeError(f"a prompt is a str, a list of token ids or a list of messages, not {type(prompt).__name__}")
+    return prompt if isinstance(prompt, str) else list(prompt)
+
+
+def _is_chat(prompt: str | Sequence[Any]) -> bool:
+    return bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+def _answer(request: Request, tokens: Sequence[int], n_cached: int) -> Completion:
+    """The completion for tokens that a search has chosen."""
+    request.start(n_cached)
+    endings = [request.accept(token) for token in tokens]
+    return request.finish(endings[-1] or "length")

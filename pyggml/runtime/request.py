@@ -1,0 +1,151 @@
+"""A request for text: its tokens so far, how it samples and when it stops, and what has come of it."""
+
+from __future__ import annotations
+
+import time
+from array import array
+from collections import deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypedDict
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyggml.runtime.arguments import count
+from pyggml.runtime.decoder import Floats
+from pyggml.runtime.model import Model
+from pyggml.runtime.sampling import LogitsProcessor, Sampler, TokenLogprob, largest, log_softmax
+from pyggml.text import JsonConstraint, TextStream
+
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+class Options(TypedDict, total=False):
+    """The options of a request. None means the default."""
+
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+    stop: str | Iterable[str] | None
+    logits_processors: Iterable[LogitsProcessor] | None
+    json_schema: Mapping[str, Any] | None
+    logprobs: int | None
+    ignore_eos: bool | None
+
+
+@dataclass(frozen=True)
+class Completion:
+    """An answer. `token_ids` lack the end-of-text token, but not the tokens of a stop string.
+
+    `cached_tokens` of the prompt were not evaluated again. `prompt_seconds` runs up to the first token, without any
+    wait for room, and `generation_seconds` from there to the last. Beam search gives a `score`: the log-probability.
+    """
+
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    logprobs: list[TokenLogprob] | None = field(default=None, repr=False)
+    score: float | None = field(default=None, repr=False)
+    prompt_seconds: float = field(default=0.0, repr=False, compare=False)
+    generation_seconds: float = field(default=0.0, repr=False, compare=False)
+
+
+class Request:
+    """Only the thread that runs a step changes a request, except that any may set `cancelled` and take `pieces`."""
+
+    def __init__(self, model: Model, prompt: array[int], options: dict[str, Any], *, room: int, is_chat: bool) -> None:
+        if unknown := options.keys() - Options.__annotations__.keys():
+            raise TypeError(f"there is no option {min(unknown)!r}; there are {', '.join(Options.__annotations__)}")
+        options, tokenizer = dict(options), model.tokenizer
+        self.tokens, self.n_prompt = prompt, len(prompt)
+        self.limit = len(prompt) + min(count("max_tokens", options.pop("max_tokens", room), 0), room)
+        self._text = TextStream(tokenizer, options.pop("stop", ()), strip_space=is_chat)
+        self._stop_ids = frozenset() if options.pop("ignore_eos", False) else tokenizer.stop_ids
+        self._n_top = count("logprobs", options.pop("logprobs"), 0, model.n_vocab) if "logprobs" in options else None
+        if "json_schema" in options:
+            constraint = _following(JsonConstraint(tokenizer, options.pop("json_schema")), len(prompt))
+            options["logits_processors"] = [*options.get("logits_processors", ()), constraint]
+        self.sampler = Sampler(model.n_vocab, len(prompt), **options)
+        self.shortlist = self.sampler.shortlist if self._n_top is None else 0
+
+        self.seq = -1  # its sequence in the cache, while it runs
+        self.stored: int | None = None  # the stored copy of as much of its prompt as is done
+        self.cancelled = False
+        self.pieces = deque[str]()  # text that the caller has not taken yet
+        self.logprobs: list[TokenLogprob] = []
+        self.outcome: Completion | Exception | None = None
+        self._n_cached = 0
+        self._started: float | None = None
+        self._first_token: float | None = None
+
+    def has_news(self) -> bool:
+        """Whether there is text to take, or the request has ended."""
+        return bool(self.pieces) or self.outcome is not None
+
+    def start(self, n_cached: int) -> None:
+        """Notes that the request has got its cells. Resuming after a suspension does not count."""
+        if self._started is None:
+            self._started, self._n_cached = time.perf_counter(), n_cached
+
+    def sample(self, logits: Floats) -> int:
+        """Chooses from a whole row of logits, which it overwrites."""
+        logprobs = None if self._n_top is None else log_softmax(logits)
+        token = self.sampler.sample(logits, self.tokens)
+        if logprobs is not None and token not in self._stop_ids:
+            top = {id: float(logprobs[id]) for id in largest(logprobs, self._n_top or 0)}
+            self.logprobs.append(TokenLogprob(token, float(logprobs[token]), top))
+        return token
+
+    def accept(self, token: int) -> FinishReason | None:
+        """Takes the next token, and says why it is the last, if it is."""
+        if self._first_token is None:
+            self._first_token = time.perf_counter()
+        if token in self._stop_ids:
+            return "stop"
+        self.tokens.append(token)
+        if piece := self._text.push(token):
+            self.pieces.append(piece)
+        return "stop" if self._text.stopped else "length" if len(self.tokens) >= self.limit else None
+
+    def finish(self, reason: FinishReason) -> Completion:
+        """Gives out the text that was held back, and sets `outcome`."""
+        if piece := self._text.flush():
+            self.pieces.append(piece)
+        now, answer = time.perf_counter(), self.tokens[self.n_prompt :].tolist()
+        self.outcome = completion = Completion(
+            text=self._text.text,
+            token_ids=answer,
+            finish_reason=reason,
+            prompt_tokens=self.n_prompt,
+            completion_tokens=len(answer),
+            cached_tokens=self._n_cached,
+            logprobs=None if self._n_top is None else self.logprobs,
+            prompt_seconds=(self._first_token or now) - (self._started or self._first_token or now),
+            generation_seconds=now - (self._first_token or now),
+        )
+        return completion
+
+
+def _following(constraint: JsonConstraint, n_prompt: int) -> LogitsProcessor:
+    """The constraint as a logits processor. A step may be run again after an interruption, so it counts tokens."""
+    n_accepted = n_prompt
+
+    def process(tokens: NDArray[np.int32], logits: Floats) -> None:
+        nonlocal n_accepted
+        for token in tokens[n_accepted:]:
+            constraint.accept(token)
+            n_accepted += 1
+        constraint.mask(logits)
+
+    return process

@@ -1,0 +1,226 @@
+"""The one scheduler: requests join and leave a running batch, share prefixes, and wait when the cache is full.
+
+It has no thread of its own. Whichever caller is waiting for text takes a turn, and runs one step for everybody.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable
+
+import numpy as np
+
+from pyggml.errors import ContextFullError, Error
+from pyggml.kv.cells import Integers
+from pyggml.kv.prefixes import common_length
+from pyggml.runtime.decoder import Decoder, Outputs, Plan, Run
+from pyggml.runtime.request import FinishReason, Request
+
+MAX_RUNNING = 64
+CHUNK_BESIDE_STREAMS = 128  # the tokens in a step while some request is generating, which waits for the whole step
+HEADROOM = 16  # cells left for each running request when another joins, so that it is not suspended again at once
+MIN_SHARED = 8  # a common start of this many tokens is worth waiting for
+
+
+class Scheduler:
+    """Runs requests on a decoder. Its public methods may be called from any thread."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self.decoder, self._store = decoder, decoder.store
+        self._arrived = deque[Request]()  # the one list that is touched out of turn
+        self._waiting: list[Request] = []
+        self._running: list[Request] = []  # oldest first
+        self._review_due = False  # whether a waiting request may have been cancelled, or may now fit
+        size = self._store.size
+        self._max_running = min(MAX_RUNNING, size.n_ubatch, size.n_seq_max if self._store.recycling else MAX_RUNNING)
+
+        self._mutex = threading.Lock()
+        self._turn_ended = threading.Condition(self._mutex)
+        self._turn: int | None = None  # the thread whose turn it is
+        self._urgent: set[int] = set()  # threads that wait to have the cache to themselves
+
+    @property
+    def n_requests(self) -> int:
+        """How many requests are running or waiting."""
+        return len(self._arrived) + len(self._waiting) + len(self._running)
+
+    def submit(self, request: Request) -> None:
+        """Queues a request. Nothing happens until somebody waits."""
+        if request.limit == request.n_prompt:
+            request.finish("length")
+        else:
+            self._arrived.append(request)
+
+    def wait(self, request: Request) -> None:
+        """Runs steps, or lets other threads run them, until the request has text to give or has ended."""
+        while not request.has_news():
+            self._take_turn(self._step, request.has_news)
+
+    def cancel(self, request: Request, *, wait: bool = True) -> None:
+        """Ends the request before the next step."""
+        request.cancelled = self._review_due = True
+        if wait and self._turn != threading.get_ident():
+            self._take_turn(self._end_cancelled, lambda: request.outcome is not None)
+
+    def alone(self, work: Callable[[], None], *, cancel: bool = False) -> None:
+        """Runs `work` with all requests suspended, or cancelled."""
+
+        def turn() -> None:
+            self._take_arrivals()
+            for request in (*self._waiting, *self._running) if cancel else ():
+                request.cancelled = True
+            self._end_cancelled()
+            self._suspend(len(self._running))
+            work()
+
+        self._take_turn(turn, lambda: False, urgent=True)
+
+    def _take_turn(self, work: Callable[[], None], needless: Callable[[], bool], urgent: bool = False) -> None:
+        me = threading.get_ident()
+        if self._turn == me:
+            raise Error("an LLM cannot be used from inside its own logits processors or hooks")
+        try:
+            with self._mutex:
+                if urgent:
+                    self._urgent.add(me)
+                while (self._turn is not None or (self._urgent and not urgent)) and not needless():
+                    self._turn_ended.wait()
+                if needless():
+                    return
+                self._turn = me
+            with self._store.lock:
+                work()
+        finally:
+            if self._turn == me or urgent:
+                with self._mutex:
+                    self._urgent.discard(me)
+                    self._turn = None if self._turn == me else self._turn
+                    self._turn_ended.notify_all()
+
+    # All that follows runs in a turn.
+
+    def _step(self) -> None:
+        self._store.check_open()
+        try:
+            if self._arrived or self._review_due or not self._running:
+                self._review_due = False
+                self._end_cancelled()
+                self._admit()
+            if self._running:
+                self._advance()
+        except BaseException:  # such as Ctrl-C, which is no reason to fail other threads' requests
+            self._suspend(len(self._running))
+            raise
+
+    def _take_arrivals(self) -> None:
+        while self._arrived:
+            self._waiting.append(self._arrived.popleft())
+
+    def _end_cancelled(self) -> None:
+        self._take_arrivals()
+        for request in [request for request in (*self._running, *self._waiting) if request.cancelled]:
+            self._end(request, "cancelled")
+
+    def _n_pending(self, request: Request) -> int:
+        """How many of its tokens are not in the cache."""
+        return len(request.tokens) - self._store.full.next_position(request.seq)
+
+    def _admit(self) -> None:
+        """Starts waiting requests in their order, each on the longest stored prefix, for as long as they fit."""
+        store = self._store
+        for request in list(self._waiting):
+            if len(self._running) >= self._max_running:
+                break
+            reusable = np.array(request.tokens[:-1], np.int64)  # the last token is evaluated for its logits
+            if any(self._will_provide(other, reusable) for other in self._running):
+                continue
+            request.seq = store.new_sequence()
+            self._running.append(request)
+            self._waiting.remove(request)
+            n_cached = store.reuse(reusable, request.seq)
+            needed = sum(self._n_pending(running) + HEADROOM for running in self._running)
+            if len(self._running) > 1 and needed > store.n_available():
+                self._suspend(1)
+                break
+            request.start(n_cached)
+
+    def _will_provide(self, running: Request, tokens: Integers) -> bool:
+        """Whether a running request is about to evaluate more of these tokens."""
+        n_done = self._store.full.next_position(running.seq)
+        if n_done >= min(running.n_prompt, len(tokens)):
+            return False
+        return common_length(np.array(running.tokens, np.int64), tokens) >= max(n_done + 1, MIN_SHARED)
+
+    def _advance(self) -> None:
+        """Decodes one micro-batch: a token for each generating request, and prompts in the room that is left."""
+        requests = self._running if len(self._running) == 1 else sorted(self._running, key=self._n_pending)
+        runs: list[Run] = []
+        room, shortlist = self.decoder.n_ubatch, 0
+        for request in requests:
+            n_pending = self._n_pending(request)
+            if n_pending == 1 and not runs:
+                room = min(room, CHUNK_BESIDE_STREAMS)
+            start, n = len(request.tokens) - n_pending, min(n_pending, room)
+            runs.append(Run(request.seq, request.tokens[start : start + n], int(n == n_pending)))
+            shortlist = max(shortlist, request.shortlist)
+            if not (room := room - n):
+                break
+        requests = requests[: len(runs)]
+        try:
+            plan = self.decoder.decode(runs, Outputs(True, shortlist))
+        except ContextFullError as error:
+            if len(self._running) > 1:
+                self._suspend(1)
+            else:
+                self._end(requests[0], "length" if len(requests[0].tokens) > requests[0].n_prompt else error)
+        except Exception as error:
+            for request in requests:
+                self._end(request, error)
+        else:
+            self._sample(plan, requests, runs)
+
+    def _sample(self, plan: Plan, requests: list[Request], runs: list[Run]) -> None:
+        # All is copied out first, because a logits processor may itself decode, which overwrites the plan's results.
+        choosing = [request for request, run in zip(requests, runs, strict=True) if run.n_logits]
+        rows = [plan.best(i) if r.shortlist else plan.logits()[i].copy() for i, r in enumerate(choosing)]
+        for request in requests:
+            if len(request.tokens) == request.n_prompt:
+                self._share_prompt(request)
+        for request, row in zip(choosing, rows, strict=True):
+            ending: FinishReason | Exception | None
+            try:
+                ending = request.accept(request.sampler.pick(*row) if isinstance(row, tuple) else request.sample(row))
+            except Exception as error:
+                ending = error
+            if ending is not None:
+                self._end(request, ending)
+
+    def _share_prompt(self, request: Request) -> None:
+        """Lets others build on as much of the prompt as is done. Its end stays stored for the next turn of a chat."""
+        earlier, request.stored = request.stored, self._store.remember(request.seq)
+        if earlier is not None:
+            self._store.remove(earlier)
+        self._review_due = True
+
+    def _release(self, request: Request) -> None:
+        """Turns its cells into a stored prefix, which gives way when others need the room."""
+        self._store.remember(request.seq)
+        self._store.remove(request.seq)
+
+    def _suspend(self, n: int) -> None:
+        """Sends the newest `n` running requests back to the front of the queue."""
+        for request in self._running[::-1][:n]:
+            self._release(request)
+            if request not in self._waiting:
+                self._waiting.insert(0, request)
+            self._running.remove(request)
+
+    def _end(self, request: Request, ending: FinishReason | Exception) -> None:
+        request.cancelled = self._review_due = True  # so that the next step finishes this if it is interrupted
+        self._release(request)
+        if isinstance(ending, Exception):
+            request.outcome = ending
+        elif request.outcome is None:
+            request.finish(ending)
+        (self._running if request in self._running else self._waiting).remove(request)
