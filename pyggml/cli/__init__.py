@@ -1,0 +1,44 @@
+"""The `pyggml` command. Results go to stdout; progress, figures and errors go to stderr."""
+
+from __future__ import annotations
+
+import logging
+from typing import Annotated
+
+import typer
+
+import pyggml
+from pyggml.cli.bench import bench
+from pyggml.cli.chat import chat
+from pyggml.cli.command import as_command
+from pyggml.cli.convert import convert
+from pyggml.cli.inspect import inspect
+from pyggml.cli.perplexity import perplexity
+from pyggml.cli.run import run
+from pyggml.cli.serve import serve
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for function in (chat, run, serve, inspect, convert, bench, perplexity):
+    app.command()(as_command(function))
+
+
+@app.callback(invoke_without_command=True)
+def _program(version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False) -> None:
+    """Run language models on the CPU. MODEL is a GGUF file, a checkpoint folder or a Hugging Face id."""
+    if version:
+        print(f"pyggml {pyggml.__version__}")
+        raise typer.Exit
+
+
+def main() -> None:
+    """Runs the command line."""
+    logger = logging.getLogger("pyggml")  # says when kernels are compiling
+    logger.addHandler(logging.StreamHandler())
+    logger.setLevel(logging.INFO)
+    app(prog_name="pyggml")

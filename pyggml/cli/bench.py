@@ -1,0 +1,83 @@
+"""`pyggml bench`."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+import statistics
+import time
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from typer import Option
+
+import pyggml as gg
+from pyggml.cli.options import ModelOptions, Source
+from pyggml.cli.terminal import show
+from pyggml.formats import open_model
+from pyggml.graph.cores import default_threads
+
+
+def bench(
+    source: Source,
+    options: ModelOptions,
+    n_prompt: Annotated[str, Option("-p", "--n-prompt", metavar="N,...", help="Prompt lengths; 0 for none.")] = "512",
+    n_gen: Annotated[str, Option("-n", "--n-gen", metavar="N,...", help="Tokens to generate; 0 for none.")] = "128",
+    n_depth: Annotated[str, Option("-d", "--n-depth", metavar="N,...", help="Tokens already in the cache.")] = "0",
+    n_threads: Annotated[str, Option("-t", "--threads", metavar="N,...", help="Thread counts.")] = "",
+    repetitions: Annotated[int, Option("-r", "--repetitions", min=1, help="Timed runs of each test.")] = 5,
+    output: Annotated[Literal["md", "json"], Option("-o", "--output", help="A Markdown table, or JSON.")] = "md",
+) -> None:
+    """Time prompts and decoding on random tokens, as llama-bench does."""
+    tests = [(n, 0) for n in _numbers("-p", n_prompt) if n] + [(0, n) for n in _numbers("-n", n_gen) if n]
+    if not tests:
+        raise ValueError("there is nothing to time: -p and -n are both 0")
+    runs = itertools.product(_numbers("-t", n_threads or str(default_threads())), _numbers("-d", n_depth), tests)
+    model, files = options.load(source), open_model(source, quantize=options.quantize)
+    about = {
+        "model_filename": source,
+        "model_size": sum(tensor.nbytes for tensor in files.tensors.values()),
+        "model_n_params": sum(math.prod(tensor.ne) for tensor in files.tensors.values()),
+    }
+    if output == "md":
+        show(f"| threads | {'test':>16} | {'t/s':>20} |\n| ------: | {'-' * 15}: | {'-' * 19}: |\n")
+    results: list[dict[str, Any]] = []
+    for threads, depth, (prompt, generated) in runs:
+        settings = replace(options, n_threads=threads, n_ctx=options.n_ctx or depth + prompt + generated).context
+        with model.context(**settings) as context:
+            times = _time(context, model.n_vocab, depth, prompt, generated, repetitions)
+        speeds = [(prompt + generated) * 1e9 / ns for ns in times]
+        mean, spread = statistics.mean(speeds), statistics.stdev(speeds) if repetitions > 1 else 0.0
+        test = {"n_prompt": prompt, "n_gen": generated, "n_depth": depth}
+        figures = {"avg_ts": mean, "stddev_ts": spread, "samples_ns": times, "samples_ts": speeds}
+        results.append(about | settings | test | figures)
+        if output == "md":
+            name = (f"pp{prompt}" if prompt else f"tg{generated}") + (f" @ d{depth}" if depth else "")
+            show(f"| {threads:>7} | {name:>16} | {f'{mean:.2f} ± {spread:.2f}':>20} |\n")
+    if output == "json":
+        show(json.dumps(results, indent=2) + "\n")
+
+
+def _numbers(flag: str, text: str) -> list[int]:
+    if not all(part.strip().isdecimal() for part in text.split(",")):
+        raise ValueError(f"{flag} takes whole numbers with commas between them, not {text!r}")
+    return [int(part) for part in text.split(",")]
+
+
+def _time(context: gg.Context, n_vocab: int, depth: int, n_prompt: int, n_gen: int, repetitions: int) -> list[int]:
+    """Nanoseconds for each run, after one that compiles the kernels and packs the weights."""
+    ids = np.random.default_rng(0).integers(n_vocab, size=depth + n_prompt + n_gen).tolist()
+    batches = [ids[depth:]] if n_prompt else [[id] for id in ids[depth:]]
+    if depth:
+        context.decode(ids[:depth], seq=1)  # kept as a second sequence, so that a window model holds on to it
+    times = []
+    for run in range(1 + repetitions):
+        context.cache.seq_rm(0)
+        context.cache.seq_cp(1, 0)
+        start = time.perf_counter_ns()
+        for batch in batches if run else batches[:1]:
+            context.decode(batch)
+        times.append(time.perf_counter_ns() - start)
+    return times[1:]

@@ -1,0 +1,183 @@
+"""`pyggml chat`."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Exit
+
+import pyggml as gg
+from pyggml.cli.command import EXPECTED, report
+from pyggml.cli.options import ChatTemplate, ModelOptions, Sampling, System
+from pyggml.cli.terminal import figures, note, show
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NOTE_VERSION = 1  # of the conversation that /save keeps beside the cache
+
+HELP = """\
+/clear         forget the conversation, but keep the system prompt
+/system TEXT   set the system prompt; alone, show it
+/save FILE     save the conversation with its cache
+/load FILE     go on with a saved conversation
+/help          show this
+/exit          leave, as Ctrl-D does
+Ctrl-C stops an answer. Alt-Enter starts a new line. Begin with // to send a message that starts with /."""
+
+_COMMAND = re.compile(r"/([a-z?]+)(?:\s+(.*))?", re.DOTALL | re.IGNORECASE)
+
+
+def chat(
+    options: ModelOptions,
+    sampling: Sampling,
+    source: Annotated[
+        str, Argument(metavar="[MODEL]", help="A GGUF file, a checkpoint folder or a hub id.")
+    ] = DEFAULT_MODEL,
+    system: System = None,
+    chat_template: ChatTemplate = None,
+) -> None:
+    """Talk with a model. From a pipe, each line is one message."""
+    model = options.load(source, chat_template)
+    model.tokenizer.encode_chat([{"role": "user", "content": "Hello"}])  # a missing or broken template shows now
+    failed = False
+    with gg.LLM(model, **options.context) as llm:
+        conversation = Conversation(llm, sampling.keywords, system or "")
+        note(f"{model.name}, with a context of {llm.context.n_ctx:,} tokens. /help lists the commands.")
+        for line in _lines():
+            try:
+                if not conversation.handle(line):
+                    break
+            except KeyboardInterrupt:
+                if not sys.stdin.isatty():
+                    raise
+                note("[stopped]")
+            except BrokenPipeError:
+                raise
+            except EXPECTED as error:
+                report(error)
+                failed = True
+    if failed and not sys.stdin.isatty():
+        raise Exit(1)
+
+
+class Conversation:
+    """The turns so far. Each answer is asked with all of them, and the LLM evaluates only what it has not seen."""
+
+    def __init__(self, llm: gg.LLM, sampling: dict[str, Any], system: str) -> None:
+        self.llm, self.sampling, self.system = llm, sampling, system
+        self.turns: list[dict[str, str]] = []  # the user's and the assistant's, in pairs
+
+    def handle(self, line: str) -> bool:
+        """Answers a message or carries out a command. False means that the user is leaving."""
+        if not (command := _COMMAND.fullmatch(line.strip())):
+            if line.strip():
+                self.answer(line[1:] if line.startswith("//") else line)
+            return True
+        match command[1].lower(), command[2] or "":
+            case "exit" | "quit" | "bye", _:
+                return False
+            case "help" | "?", _:
+                note(HELP)
+            case "clear", _:
+                self.turns = []
+                note("[cleared]")
+            case "system", "":
+                note(self.system or "[no system prompt is set]")
+            case "system", text:
+                self.system = text
+                note("[system prompt set]")
+            case "save", name:
+                self.save(_path(name))
+            case "load", name:
+                self.load(_path(name))
+            case name, _:
+                raise ValueError(f"there is no command /{name}; /help lists them")
+        return True
+
+    def answer(self, text: str) -> None:
+        """Streams the answer. After Ctrl-C, what was said so far stays in the conversation."""
+        turns = self._fitted([*self.turns, {"role": "user", "content": text}])
+        stream = self.llm.stream(self._messages(turns), **self.sampling)
+        if dropped := (len(self.turns) + 1 - len(turns)) // 2:
+            note(f"[the context is full: dropped the oldest {f'{dropped} turns' if dropped > 1 else 'turn'}]")
+        pieces: list[str] = []
+        try:
+            for piece in stream:
+                pieces.append(piece)
+                show(piece)
+        finally:
+            stream.close()
+            if pieces or (stream.completion and stream.completion.finish_reason != "cancelled"):
+                self.turns = [*turns, {"role": "assistant", "content": "".join(pieces)}]
+            show("\n")
+        assert stream.completion
+        note(figures(stream.completion, self.llm.context.n_ctx))
+
+    def save(self, path: Path) -> None:
+        """Writes the turns and the cache's used cells to one file."""
+        saved = {"chat": NOTE_VERSION, "system": self.system, "turns": self.turns}
+        self.llm.context.save(path, note=json.dumps(saved))
+        note(f"[saved to {path}]")
+
+    def load(self, path: Path) -> None:
+        """Goes on from a file that `save` wrote."""
+        text = self.llm.context.restore(path)
+        match json.loads(text) if text.startswith('{"chat"') else None:
+            case {"chat": version, "system": str(system), "turns": list(turns)} if version == NOTE_VERSION:
+                self.system, self.turns = system, turns
+                note(f"[loaded {len(turns)} messages]")
+            case _:
+                self.llm.context.cache.clear()
+                raise ValueError(f"{path} holds a cache, but no conversation from this version's /save")
+
+    def _messages(self, turns: list[dict[str, str]]) -> list[dict[str, str]]:
+        return [{"role": "system", "content": self.system}, *turns] if self.system else turns
+
+    def _fitted(self, turns: list[dict[str, str]]) -> list[dict[str, str]]:
+        """The latest turns that leave room for an answer."""
+
+        def length() -> int:
+            return len(self.llm.tokenizer.encode_chat(self._messages(turns)))
+
+        n_ctx = self.llm.context.n_ctx
+        room = min(self.sampling["max_tokens"] or n_ctx, n_ctx // 4)
+        if length() + room > n_ctx:
+            # What is kept must be evaluated again, so make room for more than one turn.
+            while len(turns) > 1 and length() > n_ctx // 2:
+                turns = turns[2:]
+        return turns
+
+
+def _path(name: str) -> Path:
+    if not name:
+        raise ValueError("give a file name, as in /save chat.state")
+    return Path(name.strip("'\"")).expanduser()
+
+
+def _lines() -> Iterator[str]:
+    """What the user types, with line editing and history on a terminal."""
+    if not sys.stdin.isatty():
+        with open(sys.stdin.fileno(), encoding="utf-8-sig", closefd=False) as pipe:
+            yield from (line.rstrip("\n") for line in pipe)
+        return
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.key_binding import KeyBindings
+    from prompt_toolkit.output import create_output
+
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.newline())
+    session: PromptSession[str] = PromptSession("> ", key_bindings=keys, output=create_output(sys.stderr))
+    while True:
+        try:
+            note("")
+            line = session.prompt()
+        except KeyboardInterrupt:
+            note("[Ctrl-D or /exit leaves]")
+        except EOFError:
+            return
+        else:
+            yield line

@@ -1,0 +1,90 @@
+"""`pyggml convert`."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import pyggml as gg
+from pyggml.cli.options import Source
+from pyggml.cli.terminal import note, size
+from pyggml.formats import ModelFiles, open_model
+from pyggml.graph.types import ENCODABLE, as_type
+
+_FILE_TYPES = {gg.F32: 0, gg.F16: 1, gg.Q4_0: 2, gg.Q8_0: 7, gg.BF16: 32}  # GGUF's general.file_type
+
+
+def convert(
+    source: Source,
+    output: Annotated[
+        Path | None, Argument(help="The file or folder to write to.  [default: ./NAME-TYPE.gguf]")
+    ] = None,
+    outfile: Annotated[Path | None, Option("--outfile", "-o", help="The same as OUTPUT.")] = None,
+    outtype: Annotated[str, Option("--outtype", "--type", help="f32, f16, bf16, q8_0 or q4_0.")] = "f16",
+) -> None:
+    """Write a model as one GGUF file, which llama.cpp also runs."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from pyggml.formats.gguf_writer import write_gguf
+    from pyggml.text.export import gguf_keys
+
+    type = as_type(outtype, ENCODABLE)
+    files = open_model(source)
+    path = _destination(files, output or outfile or Path(), f"{files.name}-{type}.gguf")
+    gg.load(source).close()  # checks the weights against the settings
+
+    metadata = files.metadata | {"general.file_type": _FILE_TYPES[type], "general.quantization_version": 2}
+    if files.folder:
+        n_vocab = files.tensors["token_embd.weight"].ne[1]
+        if gg.Tokenizer(files).available:
+            metadata |= gguf_keys(files.folder, n_vocab)
+        else:
+            note(f"warning: {files.folder} has no tokenizer.json, so the file will take token ids and not text")
+            metadata |= {"tokenizer.ggml.model": "none", f"{metadata['general.architecture']}.vocab_size": n_vocab}
+    if any(tensor.type.is_quantized and tensor.type is not type for tensor in files.tensors.values()):
+        note("warning: the weights are already quantized; converting the original would be more accurate")
+    for key in _ignored_by_llama_cpp(metadata):
+        note(f"warning: llama.cpp ignores {key}, so only pyggml will run this file exactly")
+
+    files = replace(files.converted(type), metadata=metadata)
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("converting", total=sum(tensor.nbytes for tensor in files.tensors.values()))
+        try:
+            write_gguf(files, path, lambda n_bytes: progress.advance(task, n_bytes))
+        except OSError as error:
+            raise gg.Error(f"cannot write {path}: {error.strerror or error}") from error
+    note(f"wrote {path} ({size(path.stat().st_size)})")
+
+
+def _destination(files: ModelFiles, path: Path, default_name: str) -> Path:
+    path = path.expanduser()
+    if path.is_dir() and (path := path / default_name).exists():
+        raise ValueError(f"{path} exists; give that name as the output to replace it")
+    if not path.exists():
+        return path
+    inputs = [*files.paths, *(files.folder.glob("*.j*") if files.folder else ())]  # .json and .jinja
+    if any(file.exists() and path.samefile(file) for file in inputs):
+        raise ValueError(f"{path} is part of the input; give another name for the output")
+    if not path.is_file():
+        raise ValueError(f"{path} is not a regular file")
+    return path
+
+
+def _ignored_by_llama_cpp(metadata: dict[str, Any]) -> list[str]:
+    """Settings that differ from what llama.cpp assumes without reading them."""
+    architecture = metadata["general.architecture"]
+    keys = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
+    assumed = {"rope.scaling.yarn_beta_fast": 32.0, "rope.scaling.yarn_beta_slow": 1.0}
+    if architecture == "llama":
+        assumed["attention.sliding_window"] = 0
+    elif architecture.startswith("gemma") and "attention.key_length" in keys:
+        is_27b = keys["block_count"] == (46 if architecture == "gemma2" else 62)
+        n = keys["embedding_length"] // keys["attention.head_count"] if is_27b else keys["attention.key_length"]
+        assumed["attention.scale"] = n**-0.5
+    return [key for key, usual in assumed.items() if not math.isclose(keys.get(key, usual), usual, rel_tol=1e-5)]

@@ -1,0 +1,82 @@
+"""Options that several commands share. Their spelling is llama.cpp's."""
+
+import dataclasses
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Argument, Option
+
+import pyggml as gg
+from pyggml.cli.terminal import read_input
+
+Source = Annotated[
+    str, Argument(metavar="MODEL", help="A GGUF file, a checkpoint folder, or a hub id (owner/name[:Q4_K_M]).")
+]
+System = Annotated[str | None, Option("-sys", "--system-prompt", "--system", help="The system prompt.")]
+ChatTemplate = Annotated[
+    str | None,
+    Option("--chat-template", "--chat-template-file", help="A Jinja template, or its file, to replace the model's."),
+]
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """How to load the model and size its context."""
+
+    n_ctx: Annotated[int | None, Option("-c", "--ctx-size", min=0, help="Tokens in the KV cache.")] = None
+    n_threads: Annotated[int | None, Option("-t", "--threads", min=1, help="By default, the usable cores.")] = None
+    quantize: Annotated[str | None, Option("-q", "--quantize", help="Convert at load: q8_0, q4_0, f16, bf16.")] = None
+    type_k: Annotated[str, Option("-ctk", "--cache-type-k", help="f32, f16, bf16, q8_0 or q4_0.")] = "f16"
+    type_v: Annotated[str, Option("-ctv", "--cache-type-v", help="The same for V.")] = "f16"
+    n_ubatch: Annotated[int, Option("-ub", "--ubatch-size", min=1, help="Tokens in one pass.")] = 512
+    flash_attn: Annotated[Literal["on", "off"], Option("-fa", "--flash-attn", help="Flash attention.")] = "on"
+    swa_full: Annotated[bool, Option("--swa-full", help="Keep every cell of window layers.")] = False
+    no_repack: Annotated[bool, Option("--no-repack", help="Run from the mapped file: slower, in less memory.")] = False
+
+    def load(self, source: str, chat_template: str | None = None) -> gg.Model:
+        """The model, with the template if one is given."""
+        template = chat_template and _template(chat_template)
+        model = gg.load(source, quantize=self.quantize, repack=not self.no_repack)
+        if template:
+            model.tokenizer.chat_template = template
+        return model
+
+    @property
+    def context(self) -> dict[str, Any]:
+        """Keywords for `Model.context` and `LLM`."""
+        names = ("n_ctx", "n_threads", "n_ubatch", "type_k", "type_v", "swa_full")
+        return {name: value for name in names if (value := getattr(self, name))} | {
+            "flash_attn": self.flash_attn == "on"
+        }
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to choose tokens. What is not given comes from the model's own defaults."""
+
+    max_tokens: Annotated[
+        int, Option("-n", "--n-predict", min=-1, help="Most tokens to generate; -1 is no limit.")
+    ] = -1
+    temperature: Annotated[float | None, Option("--temp", "--temperature", help="0 takes the likeliest token.")] = None
+    top_k: Annotated[int | None, Option("--top-k", help="Keep this many tokens; 0 keeps all.")] = None
+    top_p: Annotated[float | None, Option("--top-p", help="Keep tokens up to this total probability.")] = None
+    min_p: Annotated[float | None, Option("--min-p", help="Drop tokens under this share of the best.")] = None
+    repetition_penalty: Annotated[float | None, Option("--repeat-penalty", help="1 is none.")] = None
+    seed: Annotated[int, Option("-s", "--seed", min=-1, help="-1 is random.")] = -1
+    stop: Annotated[list[str] | None, Option("-r", "--stop", help="Stop at this text; may be repeated.")] = None
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """Keywords for `LLM.stream`."""
+        given = {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
+        return given | {name: None for name in ("max_tokens", "seed") if given[name] == -1}
+
+
+def _template(given: str) -> str:
+    if os.path.isfile(os.path.expanduser(given)):
+        return read_input(Path(given)) + "\n"  # Jinja drops one last line end itself
+    if "{{" not in given and "{%" not in given:
+        raise ValueError(f"--chat-template takes Jinja text or a file of it, and {given!r} is neither")
+    return given
