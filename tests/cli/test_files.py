@@ -1,0 +1,101 @@
+"""`inspect` and `convert`."""
+
+import json
+
+import gguf
+import numpy as np
+import pytest
+
+import pyggml as gg
+from pyggml.formats import ModelFiles, StoredTensor, gguf_writer, open_model
+from tests.formats.files import MODELS, REFERENCE, checkpoint_copy, edit_json, write_gguf
+
+TEXT = "The 12 naïve  foxes\n said: 😀"
+LIMITS = {"f16": 1e-4, "bf16": 2e-3, "q8_0": 5e-3, "q4_0": 0.5}  # on the median NMSE against transformers
+
+
+def nmse(got, want):
+    return np.median(((got - want) ** 2).sum(-1) / (want**2).sum(-1))
+
+
+def test_inspect_reports_what_the_gguf_package_reads(cli):
+    path = REFERENCE / "llama/model.gguf"
+    report, reader = json.loads(cli("inspect", path, "-c", 1024, "--json").stdout), gguf.GGUFReader(path)
+    assert {t["name"]: t["bytes"] for t in report["tensors"]} == {t.name: t.n_bytes for t in reader.tensors}
+    assert report["n_params"] == sum(t.n_elements for t in reader.tensors)
+    keys = report["metadata"]
+    row = keys["llama.attention.head_count_kv"] * keys["llama.attention.key_length"]
+    assert report["kv_cache_bytes"] == 1024 * keys["llama.block_count"] * 2 * row * 2
+
+
+def test_inspect_sizes_a_cache_that_would_not_fit(cli):
+    assert "GiB for 1,000,000,000 tokens" in cli("inspect", REFERENCE / "llama", "-c", 10**9).stdout
+
+
+def test_inspect_shows_a_model_that_cannot_be_run(cli, tmp_path):
+    path = write_gguf(tmp_path / "m.gguf", {"general.architecture": "mamba", "odd": float("nan")})
+    assert "cannot run it" in cli("inspect", path).stdout
+    assert json.loads(cli("inspect", path, "--json").stdout)["metadata"]["odd"] == "nan"
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_converted_model_gives_transformers_logits_and_the_same_tokens(cli, tmp_path, model):
+    cli("convert", REFERENCE / model, tmp_path / "m.gguf")
+    converted, expected = gg.load(tmp_path / "m.gguf"), np.load(REFERENCE / model / "expected.npz")
+    assert nmse(converted.context().decode(expected["tokens"], n_logits=None), expected["logits"]) < LIMITS["f16"]
+    assert converted.tokenizer.encode(TEXT) == gg.Tokenizer.load(REFERENCE / model).encode(TEXT)
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize("type", LIMITS)
+@pytest.mark.parametrize("model", MODELS)
+def test_llama_cpp_runs_a_converted_model_alike(cli, tmp_path, model, type):
+    llama_cpp = pytest.importorskip("llama_cpp")
+    cli("convert", REFERENCE / model, "-o", tmp_path / "m.gguf", "--outtype", type)
+    expected = np.load(REFERENCE / model / "expected.npz")
+    peer = llama_cpp.Llama(str(tmp_path / "m.gguf"), n_ctx=128, n_threads=1, logits_all=True, verbose=False)
+    peer.eval(expected["tokens"].tolist())
+    ours = gg.load(tmp_path / "m.gguf").context().decode(expected["tokens"], n_logits=None)
+    assert nmse(peer.scores[:80], expected["logits"]) < LIMITS[type]
+    assert nmse(peer.scores[:80], ours) < min(LIMITS[type], 5e-3)
+    assert peer.tokenize(TEXT.encode()) == gg.Tokenizer.load(REFERENCE / model).encode(TEXT)
+
+
+def test_the_template_stop_tokens_and_sampling_defaults_are_carried_over(cli, tmp_path):
+    folder = checkpoint_copy(tmp_path, "qwen2")
+    (folder / "chat_template.jinja").write_text("{{ messages }}")
+    edit_json(folder / "generation_config.json", eos_token_id=[2, 50], top_k=7)
+    cli("convert", folder, tmp_path)
+    with gg.LLM(tmp_path / "qwen2-F16.gguf") as llm:
+        assert (llm.tokenizer.chat_template, llm.tokenizer.stop_ids) == ("{{ messages }}", {2, 3, 50})
+        assert llm.defaults["top_k"] == 7
+
+
+def test_a_setting_that_llama_cpp_ignores_is_pointed_out(cli, tmp_path):
+    folder = checkpoint_copy(tmp_path, "gemma2", query_pre_attn_scalar=7)
+    assert "llama.cpp ignores attention.scale" in cli("convert", folder, tmp_path).stderr
+    assert "warning" not in cli("convert", REFERENCE / "gemma2-27b-rule", tmp_path).stderr
+
+
+def test_convert_never_overwrites_its_input(cli, tmp_path):
+    folder = checkpoint_copy(tmp_path, "llama")
+    cli("convert", folder, tmp_path / "m.gguf")
+    (tmp_path / "link.gguf").hardlink_to(tmp_path / "m.gguf")
+    for source, output in [
+        ("m.gguf", "link.gguf"),
+        ("llama", "llama/model.safetensors"),
+        ("llama", "llama/config.json"),
+    ]:
+        assert "part of the input" in cli("convert", tmp_path / source, tmp_path / output, status=1).stderr
+
+
+def test_an_interrupted_write_leaves_the_old_file_and_nothing_else(tmp_path):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    (tmp_path / "m.gguf").write_text("old")
+    files = open_model(REFERENCE / "llama")
+    broken = ModelFiles("m", files.metadata, files.tensors | {"last": StoredTensor(gg.F32, (1,), interrupt)})
+    with pytest.raises(KeyboardInterrupt):
+        gguf_writer.write_gguf(broken, tmp_path / "m.gguf")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
