@@ -119,6 +119,8 @@ class Conversation:
 
     def save(self, path: Path) -> None:
         """Writes the turns and the cache's used cells to one file."""
+        if path.is_file() and not _is_saved_state(path):
+            raise ValueError(f"{path} exists and is not a saved conversation; choose another name")
         saved = {"chat": NOTE_VERSION, "system": self.system, "turns": self.turns}
         self.llm.context.save(path, note=json.dumps(saved))
         note(f"[saved to {path}]")
@@ -156,6 +158,18 @@ def _path(name: str) -> Path:
     if not name:
         raise ValueError("give a file name, as in /save chat.state")
     return Path(name.strip("'\"")).expanduser()
+
+
+def _is_saved_state(path: Path) -> bool:
+    from safetensors import SafetensorError, safe_open
+
+    from pyggml.kv.state import FORMAT
+
+    try:
+        with safe_open(path, "numpy") as file:
+            return (file.metadata() or {}).get("format") == FORMAT
+    except SafetensorError:
+        return False
 
 
 def _lines() -> Iterator[str]:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import inspect
 import os
 import sys
 from collections.abc import Callable
+from dataclasses import is_dataclass
 from typing import Any
 
 import typer
@@ -24,7 +24,7 @@ def as_command(function: Callable[..., None]) -> Callable[..., None]:
     A field is left out if the function has its own parameter of that name.
     """
     declared = inspect.signature(function, eval_str=True).parameters
-    groups = {name: p.annotation for name, p in declared.items() if dataclasses.is_dataclass(p.annotation)}
+    groups: dict[str, Any] = {name: p.annotation for name, p in declared.items() if is_dataclass(p.annotation)}
     fields = {
         name: [p for p in inspect.signature(group).parameters.values() if p.name not in declared]
         for name, group in groups.items()

@@ -65,7 +65,7 @@ def read_checkpoint(folder: Path, name: str) -> ModelFiles:
     for key, tensor in tensors.items():
         if family.architecture == "llama" and (projection := re.search(r"attn_([qk])\.", key)):
             count = "head_count" if projection[1] == "q" else "head_count_kv"
-            tensor = _pair_neighbours(key, tensor, metadata[f"llama.attention.{count}"], config)
+            tensor = _pair_neighbours(key, tensor, int(metadata[f"llama.attention.{count}"]), config)
         if len(tensor.ne) == 1 or is_router(key):
             # Gemma's norms multiply by 1 + weight, and GGUF stores the sum.
             tensor = _as_f32(tensor, plus=family.architecture.startswith("gemma") and key.endswith("norm.weight"))

@@ -192,10 +192,10 @@ def from_checkpoint(folder: Path) -> Vocabulary:
     spellings = {**Settings.read(folder / "special_tokens_map.json", optional=True).values, **config.values}
     named = {}
     for name in ("bos", "eos", "unk", "pad"):
-        token = spellings.get(f"{name}_token")
-        token = token.get("content") if isinstance(token, dict) else token
+        given = spellings.get(f"{name}_token")
+        text = given.get("content") if isinstance(given, dict) else given
         fallback = [] if f"{name}_token" in spellings else _ids(model, f"{name}_token_id", len(tokens))
-        if found := [ids[token]] if isinstance(token, str) and token in ids else fallback:
+        if found := [ids[text]] if isinstance(text, str) and text in ids else fallback:
             named[name] = found[0]
     stop_ids = {id for source in (generation, model) for id in _ids(source, "eos_token_id", len(tokens))}
     stop_ids |= {named["eos"]} if "eos" in named else set()

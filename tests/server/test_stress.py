@@ -2,6 +2,7 @@ import contextlib
 import random
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -24,6 +25,8 @@ def client_of(llm):
         try:
             with openai.OpenAI(base_url=url, api_key="none", max_retries=0, timeout=120) as client:
                 yield client
+                while client.get(url.replace("v1", "health"), cast_to=object)["requests"]:
+                    time.sleep(0.01)  # a client that left is noticed a moment later
         finally:
             server.should_exit = True
             thread.join()
