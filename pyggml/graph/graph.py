@@ -56,12 +56,12 @@ class Graph:
 
     def _planned(self, n_threads: int | None) -> Program:
         n_threads = default_threads() if n_threads is None else operator.index(n_threads)
-        if self._program is None or self._program.n_threads != n_threads:
+        if self._program is None or self._program.plan.n_threads != n_threads:
             if not 1 <= n_threads <= MAX_THREADS:
                 raise ValueError(f"n_threads must be 1 to {MAX_THREADS}, not {n_threads}")
-            from pyggml.cpu.program import Program
+            from pyggml.cpu.compile import compile_graph
 
-            self._program = Program(self.nodes, self.outputs, self._arena, n_threads)
+            self._program = compile_graph(self.nodes, self.outputs, self._arena, n_threads)
         return self._program
 
     def memory(self, output: Tensor) -> Bytes:

@@ -52,7 +52,7 @@ class Storage:
         self.size = size
         self.constant = constant  # nobody can change these bytes
         self.repack = repack  # the backend may keep a copy in its own layout, in `packed`
-        self.packed: Bytes | None = None
+        self.packed: Storage | None = None
 
     @classmethod
     def sharing(cls, array: NDArray[Any], size: int) -> Storage:
@@ -100,7 +100,7 @@ class _Pinned:
 
 
 class Arena:
-    """Memory for intermediates. Graphs that share one must not run at the same time, and overwrite each other's outputs."""
+    """Memory for intermediates. Graphs that share one must take turns, and overwrite each other's outputs."""
 
     def __init__(self) -> None:
         self.memory = allocate(0)

@@ -55,7 +55,7 @@ class Type(enum.Enum):
         if self is BF16:
             import ml_dtypes
 
-            return np.dtype(ml_dtypes.bfloat16)
+            return np.dtype[Any](ml_dtypes.bfloat16)
         return _DTYPES.get(self, np.dtype(np.uint8))
 
 

@@ -54,7 +54,7 @@ def rope_ext(
     beta_fast: float = 32.0,
     beta_slow: float = 1.0,
 ) -> Tensor:
-    """Rotates pairs of the first `n_dims` values of `a` `[head_dim, n_head, n_tokens]` by I32 positions `b` `[n_tokens]`.
+    """Rotates pairs of the first `n_dims` values of `a` `[head_dim, n_head, n_tokens]` by positions `b` `[n_tokens]`.
 
     A pair is two neighbours, or with `ROPE_TYPE_NEOX` two values `n_dims / 2` apart. Pair i turns by
     `position * freq_scale * freq_base ** (-2i / n_dims) / c[i]`. An `ext_factor` of 1 turns on YaRN, which leaves

@@ -69,7 +69,7 @@ def cpy(a: Tensor, b: Tensor) -> Tensor:
 
 
 def get_rows(a: Tensor, b: Tensor) -> Tensor:
-    """The rows of `a` `[n, m, p, q]` that the integers `b` `[r, p, q]` name: `[n, r, p, q]`, F32 unless `a` is integers."""
+    """The rows of `a` `[n, m, p, q]` that the integers `b` `[r, p, q]` name: `[n, r, p, q]`, integers or F32."""
     check_types("get_rows", TYPES, a)
     check_types("get_rows", INTEGERS, b)
     if (*a.ne[2:], 1) != b.ne[1:]:

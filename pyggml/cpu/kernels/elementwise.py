@@ -1,0 +1,107 @@
+"""Ops that treat each element alone. An op is a formula over vectors; the loop around it exists once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from pyggml.cpu import simd
+from pyggml.cpu.arguments import arguments, at, at_repeating, row_of, share
+from pyggml.cpu.kernel_cache import Body, kernel
+from pyggml.cpu.kernels.copies import dense, repeated
+from pyggml.cpu.kernels.values import WIDTH, filled, read, write
+from pyggml.cpu.plan import Plan
+from pyggml.cpu.simd import Vec, f32, fma, inline, maximum, minimum, peek, sigmoid
+from pyggml.graph.tensor import Tensor
+from pyggml.graph.types import F32
+
+
+def silu(x: Vec) -> Vec:
+    return x / (1.0 + simd.exp(-x))
+
+
+def gelu(x: Vec) -> Vec:
+    """`(1 + tanh(u)) / 2` is `sigmoid(2u)`."""
+    slope = -2 * math.sqrt(2 / math.pi)
+    return x / (1.0 + simd.exp(x * fma(x * x, 0.044715 * slope, slope)))
+
+
+def swiglu_oai(x: Vec, y: Vec, alpha: Vec, limit: Vec) -> Vec:
+    x = minimum(x, limit)
+    return x * sigmoid(x * alpha) * (minimum(maximum(y, -limit), limit) + 1.0)
+
+
+# Each takes its operands, and then the node's parameters.
+FORMULAS: dict[str, Callable[..., Vec]] = {
+    "add": lambda x, y: x + y,
+    "sub": lambda x, y: x - y,
+    "mul": lambda x, y: x * y,
+    "div": lambda x, y: x / y,
+    "scale": lambda x, factor, bias: x * factor + bias,
+    "clamp": lambda x, low, high: maximum(minimum(x, high), low),
+    "neg": lambda x: -x,
+    "abs": abs,
+    "sqr": lambda x: x * x,
+    "sqrt": simd.sqrt,
+    "exp": simd.exp,
+    "log": simd.log,
+    "sin": simd.sin,
+    "cos": simd.cos,
+    "tanh": simd.tanh,
+    "sigmoid": sigmoid,
+    "relu": lambda x: maximum(x, 0.0),
+    "silu": silu,
+    "gelu": gelu,
+    "gelu_erf": lambda x: 0.5 * x * (1.0 + simd.erf(x * math.sqrt(0.5))),
+    "gelu_quick": lambda x: x * sigmoid(1.702 * x),
+    "reglu": lambda x, y: FORMULAS["relu"](x) * y,
+    "swiglu": lambda x, y: silu(x) * y,
+    "geglu": lambda x, y: gelu(x) * y,
+    "geglu_erf": lambda x, y: FORMULAS["gelu_erf"](x) * y,
+    "geglu_quick": lambda x, y: FORMULAS["gelu_quick"](x) * y,
+    "swiglu_oai": swiglu_oai,
+}
+
+
+class Elementwise(NamedTuple):
+    a: Tensor
+    b: Tensor  # repeats over the rows of `a`, and has their length or one value; `a` again for an op of one operand
+    out: Tensor
+    first: float = 0.0
+    second: float = 0.0
+
+
+@kernel
+def elementwise(op: str, n_operands: int, n_parameters: int) -> Body:
+    @inline
+    def formula(x: Vec, y: Vec, first: Vec, second: Vec) -> Vec:
+        return FORMULAS[op](*(x, y)[:n_operands], *(first, second)[:n_parameters])
+
+    def run(address: int, task: int, n_tasks: int, scratch: int) -> None:
+        a, b, out, first, second = arguments(address, Elementwise)
+        length = a.ne[0]
+        position, last = share(length * a.ne[1] * a.ne[2] * a.ne[3], task, n_tasks, WIDTH)
+        row = position // length
+        start = position - row * length
+        while position < last:
+            end = min(length, start + last - position)
+            i1, i2, i3 = row_of(a, row)
+            xs, ys, results = at(a, i1, i2, i3), at_repeating(b, i1, i2, i3), at(out, i1, i2, i3)
+            for i in range(start, end, WIDTH):
+                y = filled(peek(ys, f32)) if b.ne[0] == 1 else read(F32, ys, i, end)
+                write(F32, results, i, formula(read(F32, xs, i, end), y, filled(first), filled(second)), end)
+            position, row, start = position + end - start, row + 1, 0
+
+    return run
+
+
+def _lower(plan: Plan, node: Tensor) -> None:
+    a, b = dense(plan, node.src[0]), dense(plan, node.src[-1])
+    if b.ne[0] not in (1, a.ne[0]):
+        b = repeated(plan, b, (a.ne[0], *b.ne[1:]))
+    code, count = elementwise(node.op, len(node.src), len(node.params)), node.nelements
+    plan.add_split(code, Elementwise(a, b, node, *node.params), -(-count // WIDTH), count * 0.25)
+
+
+OPS = dict.fromkeys(FORMULAS, _lower)

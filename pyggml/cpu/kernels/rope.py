@@ -1,0 +1,110 @@
+"""Rotary positions. The sines and cosines are computed once for a graph, and every layer multiplies by them."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from pyggml.cpu import simd
+from pyggml.cpu.arguments import arguments, at, row_of, share, share_rows
+from pyggml.cpu.kernel_cache import Body, kernel
+from pyggml.cpu.kernels.copies import dense
+from pyggml.cpu.kernels.values import WIDTH, read, write
+from pyggml.cpu.plan import Plan, table
+from pyggml.cpu.simd import Vec, f32, f64, fma, i32, inline, peek, store
+from pyggml.graph.ops.attention import Rotation
+from pyggml.graph.tensor import Tensor
+from pyggml.graph.types import F32, I32, I64
+
+
+class Angles(NamedTuple):
+    positions: Tensor  # I32 [n_tokens]
+    frequencies: Tensor  # the bits of f64 [n_dims / 2]
+    divisors: Tensor  # [n_dims / 2]
+    out: Tensor  # [n_dims, 2, n_tokens]: the factor of each value itself, and that of its partner
+    magnitude: float
+    neox: int
+
+
+@inline
+def store_turn(own: int, partner: int, angle: Vec, magnitude: Vec) -> None:
+    store(own, simd.cos(angle).to(f32) * magnitude)
+    store(partner, simd.sin(angle).to(f32) * magnitude)
+
+
+@kernel
+def rope_factors() -> Body:
+    def run(address: int, task: int, n_tasks: int, scratch: int) -> None:
+        positions, frequencies, divisors, out, magnitude, neox = arguments(address, Angles)
+        n_pairs = out.ne[0] // 2
+        first, last = share(out.ne[2], task, n_tasks)
+        for token in range(first, last):
+            position, own, partner = peek(at(positions) + 4 * token, i32), at(out, 0, token), at(out, 1, token)
+            for pair in range(n_pairs):
+                angle = position * peek(at(frequencies) + 8 * pair, f64) / peek(at(divisors) + 4 * pair, f32)
+                i, j = (4 * pair, 4 * (pair + n_pairs)) if neox else (8 * pair, 8 * pair + 4)
+                store_turn(own + j, partner + j, angle, magnitude)
+                store(own + i, peek(own + j, f32))
+                store(partner + i, -peek(partner + j, f32))
+
+    return run
+
+
+def _factors(plan: Plan, rotation: Rotation, neox: bool, positions: Tensor, divisors: Tensor | None = None) -> Tensor:
+    n_dims, n_ctx_orig, base, freq_scale, ext_factor, magnitude, beta_fast, beta_slow = rotation
+    pairs, unscaled = np.arange(n_dims // 2), np.zeros(n_dims // 2)
+    if ext_factor:  # YaRN: pairs that turn `beta_fast` times in the original context keep their speed; a ramp follows
+        fast, slow = (n_dims * math.log(n_ctx_orig / (b * 2 * math.pi), base) / 2 for b in (beta_fast, beta_slow))
+        low, high = max(0, math.floor(fast)), min(n_dims - 1, math.ceil(slow))
+        unscaled += ext_factor * (1 - np.clip((pairs - low) / max(0.001, high - low), 0, 1))
+        magnitude *= 1 + 0.1 * math.log(1 / freq_scale)
+    frequencies = base ** (-2.0 * pairs / n_dims) * (freq_scale * (1 - unscaled) + unscaled)
+    divisors = dense(plan, divisors) if divisors else table(np.ones(n_dims // 2, np.float32))
+    out = Tensor(F32, (n_dims, 2, positions.ne[0], 1), "rope")
+    angles = Angles(dense(plan, positions, I32), table(frequencies.view(I64.dtype)), divisors, out, magnitude, neox)
+    plan.add_split(rope_factors(), angles, out.ne[2], out.nelements * 6)
+    return out
+
+
+class Rope(NamedTuple):
+    x: Tensor
+    factors: Tensor
+    out: Tensor
+
+
+@inline
+def swap_neighbours(values: Vec) -> Vec:
+    return values[[lane ^ 1 for lane in range(values.lanes)]]
+
+
+@kernel
+def rope(neox: bool) -> Body:
+    def run(address: int, task: int, n_tasks: int, scratch: int) -> None:
+        x, factors, out = arguments(address, Rope)
+        n_dims = factors.ne[0]
+        run_length = n_dims // 2 if neox else n_dims  # with NeoX, each half has its partners in the other
+        first, last = share_rows(x, task, n_tasks)
+        for row in range(first, last):
+            head, token, batch = row_of(x, row)
+            values, results = at(x, head, token, batch), at(out, head, token, batch)
+            for half in range(2 if neox else 1):
+                end = (half + 1) * run_length
+                for i in range(end - run_length, end, WIDTH):
+                    own = read(F32, values, i, end)
+                    partner = read(F32, values + (4 - 8 * half) * run_length, i, end) if neox else swap_neighbours(own)
+                    turned = partner * read(F32, at(factors, 1, token), i, end)
+                    write(F32, results, i, fma(own, read(F32, at(factors, 0, token), i, end), turned), end)
+            for i in range(n_dims, x.ne[0], WIDTH):
+                write(F32, results, i, read(F32, values, i, x.ne[0]), x.ne[0])
+
+    return run
+
+
+def _lower(plan: Plan, node: Tensor) -> None:
+    x, factors = dense(plan, node.src[0]), plan.shared(_factors, *node.params, *node.src[1:])
+    plan.add_split(rope(node.params[1]), Rope(x, factors, node), x.nelements // x.ne[0], x.nelements * 0.2)
+
+
+OPS = {"rope": _lower}

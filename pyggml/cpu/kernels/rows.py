@@ -1,0 +1,216 @@
+"""Ops that look at a whole row at once: norms, sums, softmax and the causal mask."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from pyggml.cpu.arguments import arguments, at, at_repeating, row_of, share_rows
+from pyggml.cpu.kernel_cache import Body, kernel
+from pyggml.cpu.kernels.copies import alias, contiguous, dense, zeros
+from pyggml.cpu.kernels.values import WIDTH, filled, inside, read, write
+from pyggml.cpu.plan import Plan, table
+from pyggml.cpu.simd import Vec, exp, f32, f64, fma, helper, inline, largest, maximum, peek, select, sqrt, store, total
+from pyggml.graph.ops.attention import Scoring
+from pyggml.graph.tensor import Tensor
+from pyggml.graph.types import F32
+
+# A running maximum starts here. From -inf, a row that is wholly masked would give inf - inf.
+LOWEST = float(np.finfo(np.float32).min)
+
+
+def _add(plan: Plan, code: int, fields: tuple[object, ...], x: Tensor, nanoseconds_each: float) -> None:
+    n_rows = x.ne[1] * x.ne[2] * x.ne[3]
+    plan.add_split(code, fields, n_rows, n_rows * (10 + x.ne[0] * nanoseconds_each))
+
+
+@inline
+def _add_exactly(sums: Vec, values: Vec) -> Vec:
+    return sums + values.to(f64)
+
+
+@inline
+def _no_sums() -> Vec:
+    return filled(0.0).to(f64)
+
+
+@helper
+def row_sum(row: int, length: int) -> float:
+    """In f64, because a row may be a whole tensor."""
+    sums = _no_sums()
+    for i in range(0, length, WIDTH):
+        sums = _add_exactly(sums, read(F32, row, i, length))
+    return float(total(sums))
+
+
+class Sum(NamedTuple):
+    x: Tensor
+    out: Tensor
+    divisor: int
+
+
+@kernel
+def sum_rows() -> Body:
+    def run(address: int, task: int, n_tasks: int, scratch: int) -> None:
+        x, out, divisor = arguments(address, Sum)
+        first, last = share_rows(x, task, n_tasks)
+        for row in range(first, last):
+            i1, i2, i3 = row_of(x, row)
+            store(at(out, i1, i2, i3), np.float32(row_sum(at(x, i1, i2, i3), x.ne[0]) / divisor))
+
+    return run
+
+
+def _sum(plan: Plan, node: Tensor) -> None:
+    x = node.src[0]
+    x = alias(contiguous(plan, x), (x.nelements, 1, 1, 1)) if node.op == "sum" else dense(plan, x)
+    _add(plan, sum_rows(), Sum(x, node, x.ne[0] if node.op == "mean" else 1), x, 0.15)
+
+
+class Norm(NamedTuple):
+    x: Tensor
+    weight: Tensor  # one row; unused unless the kernel is `weighted`
+    out: Tensor
+    eps: float
+
+
+@kernel
+def norm(op: str, weighted: bool) -> Body:
+    centred, by_length = op == "norm", op == "l2_norm"
+
+    def run(address: int, task: int, n_tasks: int, scratch: int) -> None:
+        x, weight, out, eps = arguments(address, Norm)
+        length = x.ne[0]
+        first, last = share_rows(x, task, n_tasks)
+        for row in range(first, last):
+            i1, i2, i3 = row_of(x, row)
+            values, results = at(x, i1, i2, i3), at(out, i1, i2, i3)
+            mean = row_sum(values, length) / length if centred else 0.0
+            squares = filled(0.0)
+            for i in range(0, length, WIDTH):
+                deviation = read(F32, values, i, length)
+                if centred:
+                    deviation = select(inside(i, length), deviation - mean, 0.0)
+                squares = fma(deviation, deviation, squares)
+            size = maximum(sqrt(total(squares)), eps) if by_length else sqrt(total(squares) / length + eps)
+            for i in range(0, length, WIDTH):
+                result = (read(F32, values, i, length) - mean) * (1.0 / size)
+                write(F32, results, i, result * read(F32, at(weight), i, length) if weighted else result, length)
+
+    return run
+
+
+def _norm(plan: Plan, node: Tensor) -> None:
+    x, weight = dense(plan, node.src[0]), dense(plan, node.src[-1])  # only a fused node has a weight
+    _add(plan, norm(node.op, len(node.src) == 2), Norm(x, weight, node, *node.params), x, 0.2)
+
+
+class Bias(NamedTuple):
+    """What is added to the scores, and what competes with them."""
+
+    mask: Tensor  # [n_kv, n_tokens, ...], F16 or F32
+    slopes: Tensor  # [n_head], by which the mask is multiplied
+    sinks: Tensor  # [n_head]; -inf for none
+
+
+def _slopes(plan: Plan, n_head: int, max_bias: float) -> Tensor:
+    """ALiBi: a geometric series over a power of two of heads, and steps in between for the heads after those."""
+    whole, heads = 1 << n_head.bit_length() >> 1, np.arange(n_head)
+    exponents = np.where(heads < whole, heads + 1, heads - whole + 0.5)
+    return table(np.exp2(-max(max_bias, 0.0) * exponents / whole).astype(np.float32))
+
+
+def _no_sinks(plan: Plan, n_head: int) -> Tensor:
+    return table(np.full(n_head, -np.inf, np.float32))
+
+
+def bias_of(plan: Plan, scoring: Scoring, extras: tuple[Tensor, ...], n_kv: int, queries: Tensor) -> Bias:
+    """From the sources that a softmax or flash attention node has after its operands."""
+    _, n_tokens, n_head, _ = queries.ne
+    mask = dense(plan, extras[0], extras[0].type) if scoring.masked else zeros((n_kv, n_tokens, 1, 1))
+    sinks = dense(plan, extras[-1]) if len(extras) > scoring.masked else plan.shared(_no_sinks, n_head)
+    return Bias(mask, plan.shared(_slopes, n_head, scoring.max_bias), sinks)
+
+
+class SoftMax(NamedTuple):
+    x: Tensor
+    mask: Tensor
+    slopes: Tensor
+    sinks: Tensor
+    out: Tensor
+    scale: float
+
+
+@kernel
+def soft_max() -> Body:
+    def run(address: int, task: int, n_tasks: int, scratch: int) -> None:
+        x, mask, slopes, sinks, out, scale = arguments(address, SoftMax)
+        length = x.ne[0]
+        first, last = share_rows(x, task, n_tasks)
+        for row in range(first, last):
+            token, head, batch = row_of(x, row)
+            scores, results = at(x, token, head, batch), at(out, token, head, batch)
+            biases = at_repeating(mask, token, head, batch)
+            slope, sink = peek(at(slopes) + 4 * head, f32), peek(at(sinks) + 4 * head, f32)
+            peaks = maximum(filled(LOWEST), sink)
+            for i in range(0, length, WIDTH):
+                biased = read(F32, scores, i, length) * scale + read(F32, biases, i, length) * slope
+                write(F32, results, i, biased, length)
+                peaks = maximum(peaks, select(inside(i, length), biased, LOWEST))
+            peak, sums = largest(peaks), filled(0.0)
+            for i in range(0, length, WIDTH):
+                weights = select(inside(i, length), exp(read(F32, results, i, length) - peak), 0.0)
+                write(F32, results, i, weights, length)
+                sums += weights
+            factor = normalizer(total(sums), sink, peak)
+            for i in range(0, length, WIDTH):
+                write(F32, results, i, read(F32, results, i, length) * factor, length)
+
+    return run
+
+
+@inline
+def normalizer(weights: Vec, sink: Vec, peak: Vec) -> Vec:
+    """One over a sum of `exp(score - peak)`, with the sink's part added. Where nothing is visible it is 0."""
+    whole = weights + exp(sink - peak)
+    return select(whole.equals(0.0), 0.0, 1.0 / whole)
+
+
+def _soft_max(plan: Plan, node: Tensor) -> None:
+    x, scoring = dense(plan, node.src[0]), Scoring(*node.params)
+    mask, slopes, sinks = bias_of(plan, scoring, node.src[1:], x.ne[0], x)
+    _add(plan, soft_max(), SoftMax(x, dense(plan, mask), slopes, sinks, node, scoring.scale), x, 0.4)
+
+
+class Causal(NamedTuple):
+    x: Tensor
+    out: Tensor
+    n_past: int
+
+
+@kernel
+def diag_mask_inf() -> Body:
+    def run(address: int, task: int, n_tasks: int, scratch: int) -> None:
+        x, out, n_past = arguments(address, Causal)
+        first, last = share_rows(x, task, n_tasks)
+        for row in range(first, last):
+            i1, i2, i3 = row_of(x, row)
+            for i in range(0, x.ne[0], WIDTH):
+                kept = select(inside(i, n_past + i1 + 1), read(F32, at(x, i1, i2, i3), i, x.ne[0]), -math.inf)
+                write(F32, at(out, i1, i2, i3), i, kept, x.ne[0])
+
+    return run
+
+
+def _diag_mask_inf(plan: Plan, node: Tensor) -> None:
+    _add(plan, diag_mask_inf(), Causal(dense(plan, node.src[0]), node, int(node.params[0])), node, 0.1)
+
+
+OPS = {
+    **dict.fromkeys(("sum", "sum_rows", "mean"), _sum),
+    **dict.fromkeys(("norm", "rms_norm", "l2_norm"), _norm),
+    "soft_max": _soft_max,
+    "diag_mask_inf": _diag_mask_inf,
+}

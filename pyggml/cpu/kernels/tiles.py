@@ -1,0 +1,72 @@
+"""The inner loops of a matrix product: one panel of weights times a few tokens, summed in registers."""
+
+from __future__ import annotations
+
+from pyggml.cpu.kernels.activations import TRAILER
+from pyggml.cpu.kernels.formats import FORMATS
+from pyggml.cpu.kernels.formats.block import Block
+from pyggml.cpu.kernels.panels import PANEL
+from pyggml.cpu.kernels.values import ELEMENTS, decoded
+from pyggml.cpu.simd import CACHE_LINE, Vec, as_vec, dot, f32, fma, helper, i32, inline, load, peek, prefetch, splat
+from pyggml.graph.types import Type
+
+Sums = tuple[Vec, ...]  # for each token, a lane for each row of the panel
+Tokens = tuple[int, ...]  # for each token, the address of its activations
+
+AHEAD = 4096  # bytes by which the prefetch leads; the hardware's own stops at every page and starts slowly
+
+
+def _fetch_ahead(address: int, size: int) -> None:
+    for line in range(0, size, CACHE_LINE):
+        prefetch(address + AHEAD + line)
+
+
+def _add_floats(type: Type, sums: Sums, panel: int, column: int, tokens: Tokens) -> Sums:
+    address = panel + column * PANEL * type.type_size
+    _fetch_ahead(address, PANEL * type.type_size)
+    weights = decoded(type, load(address, ELEMENTS[type], PANEL))
+    return tuple(fma(weights, peek(x + 4 * column, f32), so_far) for x, so_far in zip(tokens, sums, strict=True))
+
+
+def _add_group(type: Type, sums: Sums, panel: int, index: int, tokens: Tokens) -> Sums:
+    format = FORMATS[type]
+    size, n_groups, block_bytes = format.group_size, type.block_size // format.group_size, PANEL * type.type_size
+    block, group = panel + index // n_groups * block_bytes, index % n_groups
+    # The groups of a large block jump about in it, so the prefetch works on the next one.
+    _fetch_ahead(
+        block + (block_bytes if n_groups > 1 else 0) + group * (block_bytes // n_groups), block_bytes // n_groups
+    )
+    quants, scale, offset = format.unpack(Block(block, PANEL), group)
+
+    xs = [x + index * (size + TRAILER) for x in tokens]
+    starts = [peek(x + size + 4, i32) if format.zero else as_vec(0).to(i32) for x in xs]
+    products = dot(quants.split(4 * PANEL), format.top, xs, starts)
+    sums = tuple(fma(p.to(f32), scale * peek(x + size, f32), s) for p, x, s in zip(products, xs, sums, strict=True))
+    if offset is None:
+        return sums
+    return tuple(fma(offset, peek(x + size + 4, f32), so_far) for x, so_far in zip(xs, sums, strict=True))
+
+
+@inline
+def add_piece(type: Type, sums: Sums, panel: int, index: int, tokens: Tokens) -> Sums:
+    """Adds the products of one group of quants, or of one column of floats."""
+    return (_add_group if type.is_quantized else _add_floats)(type, sums, panel, index, tokens)
+
+
+@inline
+def piece_count(type: Type, length: int) -> int:
+    return length // FORMATS[type].group_size if type.is_quantized else length
+
+
+@inline
+def no_sums(tokens: Tokens) -> Sums:
+    return (splat(0.0, PANEL),) * len(tokens)
+
+
+@helper
+def multiply(type: Type, panel: int, length: int, tokens: Tokens) -> Sums:
+    """The dot products of the panel's rows, which have `length` values, with each token."""
+    sums = no_sums(tokens)
+    for index in range(piece_count(type, length)):
+        sums = add_piece(type, sums, panel, index, tokens)
+    return sums

@@ -1,0 +1,111 @@
+"""A plan written out as the table that the interpreter walks."""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pyggml.cpu import threads
+from pyggml.cpu.arguments import field_types
+from pyggml.cpu.interpreter import NODE, ffi
+from pyggml.cpu.plan import Plan, Step
+from pyggml.cpu.schedule import lay_out, levels_of
+from pyggml.graph.storage import Arena, Bytes, address
+from pyggml.graph.tensor import Tensor
+
+PAUSE_NS = 50e6  # a run comes back to Python about this often, so that Ctrl-C works
+
+_PAGE = 4096
+_FLOAT, _WORD = struct.Struct("d"), struct.Struct("q")
+
+
+class Program:
+    """Runs a plan, as often as it is asked to."""
+
+    def __init__(self, plan: Plan, outputs: Sequence[Tensor], arena: Arena) -> None:
+        self.plan = plan  # which also keeps every leaf alive
+        self.levels = levels_of(plan)
+        self.offsets, size = lay_out(self.levels, outputs)
+        widest = max((sum(step.n_tasks for step in level) for level in self.levels), default=1)
+        self._n_threads = min(plan.n_threads, widest)
+        self._scratch = _whole_pages(size)
+        self._scratch_size = _whole_pages(max((step.scratch for step in plan.steps), default=0))
+        self.arena_size = self._scratch + self._n_threads * self._scratch_size
+        self._arena = arena
+        self._encoded_for = 0  # the arena's address, as it is in the arguments now
+        self._status = plan.status.memory.view(np.int64)
+        self._status_address = address(self._status)
+        self._token = object()  # stands for this program in the arena, without a reference cycle
+        self._encode()
+
+    @property
+    def has_results(self) -> bool:
+        """Whether the arena holds the outputs of a whole run."""
+        return self._arena.last_run is self._token
+
+    def memory(self, output: Tensor) -> Bytes:
+        """An output's bytes, in place."""
+        base = output.base or output
+        if base.storage:
+            return output.memory
+        start = self.offsets[base] + output.offset
+        return self._arena.memory[start : start + output.nbytes]
+
+    def run(self) -> None:
+        """Runs every level."""
+        arena = self._arena
+        arena.last_run = None
+        arena.reserve(self.arena_size)
+        if self._encoded_for != arena.address:
+            self._words[self._in_arena] = self._arena_offsets + arena.address
+            self._encoded_for = arena.address
+        self._status[0] = 0
+        for nodes in self._stretches:
+            threads.run(nodes, self._n_threads, arena.address + self._scratch, self._scratch_size, self._status_address)
+            if self._status[0]:
+                raise self.plan.failures[self._status[0] - 1](int(self._status[1]))
+        arena.last_run = self._token
+
+    def _encode(self) -> None:
+        words: list[int] = []
+        in_arena: list[int] = []  # the words that are addresses in the arena, which may move
+        rows: list[list[int]] = []
+        pauses, n_tasks, nanoseconds = [0], 0, 0.0
+        for level in self.levels:
+            if nanoseconds > PAUSE_NS * self._n_threads:
+                pauses.append(len(rows))
+                nanoseconds = 0.0
+            for step in level:
+                rows.append([step.kernel, 8 * len(words), n_tasks, len(level)])
+                self._encode_arguments(step, words, in_arena)
+                n_tasks += step.n_tasks
+                nanoseconds += step.nanoseconds
+        self._words = np.array(words, np.int64)
+        self._in_arena = np.array(in_arena, np.intp)
+        self._arena_offsets = self._words[self._in_arena]
+        first_word = address(self._words)
+        for row in rows:
+            row[1] += first_word
+        self._table: Any = ffi.new("node[]", [*rows, [0, 0, n_tasks, 0]])
+        bounds = [int(ffi.cast("intptr_t", self._table)) + NODE * row for row in (*pauses, len(rows))]
+        self._stretches = list(itertools.pairwise(bounds)) if rows else []
+
+    def _encode_arguments(self, step: Step, words: list[int], in_arena: list[int]) -> None:
+        for kind, value in zip(field_types(type(step.arguments)).values(), step.arguments, strict=True):
+            if kind is Tensor:
+                base = value.base or value
+                if base.storage is None:
+                    in_arena.append(len(words))
+                words.append((base.storage.hold()[1] if base.storage else self.offsets[base]) + value.offset)
+                words += value.ne
+                words += value.nb
+            else:
+                words.append(_WORD.unpack(_FLOAT.pack(value))[0] if kind is float else value)
+
+
+def _whole_pages(size: int) -> int:
+    return -(-size // _PAGE) * _PAGE

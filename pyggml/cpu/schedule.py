@@ -1,0 +1,90 @@
+"""When each step runs, and where its intermediates lie."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable
+
+from pyggml.cpu.arguments import field_types
+from pyggml.cpu.plan import Plan, Step
+from pyggml.graph.storage import ALIGNMENT
+from pyggml.graph.tensor import Tensor
+
+# A step may overtake so many earlier ones. It lets Q, K and V share a level, yet keeps few intermediates alive.
+MAX_OVERTAKE = 8
+
+
+@functools.cache
+def tensor_fields(declaration: type) -> list[tuple[int, bool]]:
+    """The index of each tensor among a kernel's arguments, and whether the kernel writes to it."""
+    fields = enumerate(field_types(declaration).items())
+    return [(index, name.startswith("out")) for index, (name, kind) in fields if kind is Tensor]
+
+
+def levels_of(plan: Plan) -> list[list[Step]]:
+    """Groups the steps into levels. None writes what another of its level reads or writes, so they run at once."""
+    levels: list[list[Step]] = []
+    written: dict[Tensor, int] = {}  # for each region, the first level that comes after its writes so far
+    touched: dict[Tensor, int] = {}  # and after its reads too
+    floors = [0] * MAX_OVERTAKE
+    for step in plan.steps:
+        regions = [(plan.region(step.arguments[i]), writes) for i, writes in tensor_fields(type(step.arguments))]
+        level = max(floors[-MAX_OVERTAKE], *[(touched if writes else written).get(r, 0) for r, writes in regions])
+        for region, writes in regions:
+            if writes:
+                written[region] = level + 1
+            if touched.get(region, 0) <= level:
+                touched[region] = level + 1
+        if level == len(levels):
+            levels.append([])
+        levels[level].append(step)
+        floors.append(len(levels) - 1)
+    return levels
+
+
+def lay_out(levels: list[list[Step]], outputs: Iterable[Tensor]) -> tuple[dict[Tensor, int], int]:
+    """Each intermediate's offset in the arena, and the arena's size. Those that are never alive together may share."""
+    first_use: dict[Tensor, int] = {}
+    last_use: dict[Tensor, int] = {}
+    for index, level in enumerate(levels):
+        for step in level:
+            for field, _ in tensor_fields(type(step.arguments)):
+                base = step.arguments[field].base or step.arguments[field]
+                if base.storage is None:
+                    first_use.setdefault(base, index)
+                    last_use[base] = index
+
+    offsets: dict[Tensor, int] = {}
+    size = ALIGNMENT
+    for output in outputs:
+        base = output.base or output
+        if base.storage is None and base not in offsets:
+            offsets[base] = size
+            size += _slot_size(base.nbytes)
+
+    free: defaultdict[int, list[int]] = defaultdict(list)  # by size; the latest is the likeliest to be in a cache
+    endings: list[list[tuple[int, int]]] = [[] for _ in levels]
+    now = 0
+    for base, birth in first_use.items():
+        while now < birth:
+            for slot, offset in endings[now]:
+                free[slot].append(offset)
+            now += 1
+        if base not in offsets:
+            slot = _slot_size(base.nbytes)
+            if not free[slot]:
+                free[slot].append(size)
+                size += slot
+            offsets[base] = free[slot].pop()
+            endings[last_use[base]].append((slot, offsets[base]))
+    return offsets, size
+
+
+def _slot_size(nbytes: int) -> int:
+    """Sizes are rounded up by at most a quarter, so that similar ones share slots.
+
+    The extra line keeps tensors whose size is a power of two from competing for the same cache sets.
+    """
+    unit = max(ALIGNMENT, 1 << nbytes.bit_length() >> 3)
+    return -(-nbytes // unit) * unit + ALIGNMENT

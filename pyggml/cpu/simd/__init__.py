@@ -1,0 +1,70 @@
+"""SIMD values for Numba kernels. This is the only code that knows LLVM or an instruction set."""
+
+from pyggml.cpu.simd.floats import (
+    cos,
+    erf,
+    exp,
+    from_bf16,
+    from_f16,
+    log,
+    nearest,
+    saturate,
+    sigmoid,
+    sin,
+    sqrt,
+    tanh,
+    to_bf16,
+    to_f16,
+)  # fmt: skip
+from pyggml.cpu.simd.integers import bit_field, dot, look_up
+from pyggml.cpu.simd.memory import (
+    CACHE_LINE,
+    atomic_add,
+    atomic_load,
+    atomic_store,
+    call_address,
+    clear_bytes,
+    compare_and_swap,
+    copy_bytes,
+    lanes_below,
+    load,
+    pause,
+    peek,
+    prefetch,
+    store,
+)  # fmt: skip
+from pyggml.cpu.simd.staging import helper, inline
+from pyggml.cpu.simd.target import LANES, REGISTERS
+from pyggml.cpu.simd.vector import (
+    Element,
+    Vec,
+    as_vec,
+    constant,
+    f32,
+    f64,
+    fma,
+    fold,
+    i8,
+    i32,
+    i64,
+    join,
+    largest,
+    maximum,
+    minimum,
+    select,
+    splat,
+    total,
+    totals,
+    u8,
+    u16,
+    u32,
+)  # fmt: skip
+
+__all__ = [
+    "CACHE_LINE", "LANES", "REGISTERS", "Element", "Vec", "as_vec", "atomic_add", "atomic_load", "atomic_store",
+    "bit_field", "call_address", "clear_bytes", "compare_and_swap", "constant", "copy_bytes", "cos", "dot", "erf",
+    "exp", "f32", "f64", "fma", "fold", "from_bf16", "from_f16", "helper", "i8", "i32", "i64", "inline", "join",
+    "lanes_below", "largest", "load", "log", "look_up", "maximum", "minimum", "nearest", "pause", "peek", "prefetch",
+    "saturate", "select", "sigmoid", "sin", "splat", "sqrt", "store", "tanh", "to_bf16", "to_f16", "total", "totals",
+    "u8", "u16", "u32",
+]  # fmt: skip

@@ -1,0 +1,95 @@
+"""The byte arithmetic of quantized products, in each instruction set's own instructions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from pyggml.cpu.simd.memory import peek
+from pyggml.cpu.simd.target import LANES, TARGET
+from pyggml.cpu.simd.vector import Element, Vec, call, constant, i8, i16, i32, intrinsic, join, select, splat, u8, u32
+
+_REGISTER = 4 * LANES  # bytes
+_IS_AVX, _IS_NEON = "avx2" in TARGET.features, "neon" in TARGET.features
+
+
+def _instruction(name: str, element: Element, *operands: Vec) -> Vec:
+    """An instruction that gives one register of `element`s, applied to each register of the operands."""
+    result = element.llvm(_REGISTER * 8 // element.bits)
+    registers = zip(*(operand.split(_REGISTER * 8 // operand.element.bits) for operand in operands), strict=True)
+    return join([Vec(call(name, result, *(piece.value for piece in pieces)), element) for pieces in registers])
+
+
+def _avx(name_256: str, name_512: str) -> str:
+    return f"llvm.x86.avx512.{name_512}.512" if LANES == 16 else f"llvm.x86.avx2.{name_256}"
+
+
+def bit_field(data: Vec, start: int, width: int, to: int = 0) -> Vec:
+    """`width` bits of each byte, moved from bit `start` to bit `to`. It moves whole words: x86 cannot shift bytes."""
+    words = data.view(u32)
+    moved = intrinsic("llvm.fshr", words, words, start - to & 31) if to else words >> start
+    return (moved & 0x01010101 * (2**width - 1 << to)).view(u8)
+
+
+def look_up(table: Sequence[int], indices: Vec) -> Vec:
+    """`table[i]` for each byte i, from a table of 16 bytes."""
+    if (_IS_AVX or _IS_NEON) and indices.lanes >= _REGISTER:
+        name = _avx("pshuf.b", "pshuf.b") if _IS_AVX else "llvm.aarch64.neon.tbl1.v16i8"
+        return _instruction(name, u8, splat(constant(table, u8), indices.lanes), indices)
+    choices = [constant([entry], u8) for entry in table]
+    for bit in (1, 2, 4, 8):
+        is_set = (indices & bit) > 0
+        choices = [select(is_set, odd, even) for even, odd in zip(choices[0::2], choices[1::2], strict=True)]
+    return choices[0]
+
+
+def dot(words: Sequence[Vec], top: int, activations: Sequence[int], starts: Sequence[Vec]) -> list[Vec]:
+    """Products of a panel's rows with several tokens: for each token an i32 vector, whose lanes are the rows.
+
+    Each of `words` holds the next four bytes of every row; they are unsigned, and at most `top`. A token's signed
+    bytes lie at its address in `activations`, and its sums begin at its scalar in `starts`. If `top` is over 127, the
+    start must be -128 times the sum of the token's bytes.
+    """
+    rows = words[0].lanes // 4
+    sums = [splat(start, rows) for start in starts]
+    if _IS_AVX and not TARGET.name.endswith("vnni"):
+        return [start + rest for start, rest in zip(sums, _dot_in_pairs(words, top, activations), strict=True)]
+    if _IS_NEON and top > 127:  # both sides of sdot are signed, so subtract the 128 here and not through the start
+        words, sums = [word ^ 0x80 for word in words], [constant([0] * rows, i32)] * len(sums)
+    for index, word in enumerate(words):  # tokens innermost, so that neighbouring instructions are independent
+        sums = [_dot_quads(so_far, word, _quad(at, index, rows)) for so_far, at in zip(sums, activations, strict=True)]
+    return sums
+
+
+def _quad(address: int, index: int, rows: int) -> Vec:
+    """A token's four bytes, repeated for each row."""
+    return splat(peek(address + 4 * index, i32), rows).view(i8)
+
+
+def _dot_quads(sums: Vec, weights: Vec, activations: Vec) -> Vec:
+    """Adds four neighbouring products to each lane."""
+    if _IS_AVX:
+        return _instruction(f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", i32, sums, weights, activations)
+    if _IS_NEON:
+        return _instruction("llvm.aarch64.neon.sdot.v4i32.v16i8", i32, sums, weights, activations)
+    w, x = weights.view(i16), activations.view(i16)
+    for products in ((w & 0xFF).to(i32) * (x << 8 >> 8).to(i32), (w >> 8 & 0xFF).to(i32) * (x >> 8).to(i32)):
+        sums += products[0::2] + products[1::2]
+    return sums
+
+
+def _dot_in_pairs(words: Sequence[Vec], top: int, activations: Sequence[int]) -> list[Vec]:
+    """Without VNNI, x86 multiplies pairs into i16. They are widened only as often as they could overflow."""
+    if top > 127:  # even one pair could, so take the nibbles apart
+        low, high = (_dot_in_pairs([bit_field(w, shift, 4) for w in words], 15, activations) for shift in (0, 4))
+        return [a + (b << 4) for a, b in zip(low, high, strict=True)]
+    rows, run = words[0].lanes // 4, 32767 // (2 * top * 127)
+    multiply, widen = _avx("pmadd.ub.sw", "pmaddubs.w"), _avx("pmadd.wd", "pmaddw.d")
+    sums = [constant([0] * rows, i32)] * len(activations)
+    for first in range(0, len(words), run):
+        pairs = [constant([0] * 2 * rows, i16)] * len(activations)
+        for index in range(first, min(first + run, len(words))):
+            for token, at in enumerate(activations):
+                pairs[token] += _instruction(multiply, i16, words[index], _quad(at, index, rows))
+        ones = constant([1] * 2 * rows, i16)
+        sums = [so_far + _instruction(widen, i32, pair, ones) for so_far, pair in zip(sums, pairs, strict=True)]
+    return sums

@@ -1,0 +1,124 @@
+"""Loads, stores, atomics and calls through plain integer addresses. Nothing need be aligned, except for atomics."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir
+
+from pyggml.cpu.simd.staging import builder, inline
+from pyggml.cpu.simd.target import IS_ARM, IS_X86
+from pyggml.cpu.simd.vector import Element, Vec, as_vec, boolean, call, constant, i8, i32, i64, minimum, suffix
+
+CACHE_LINE = 64
+
+
+def _pointer(address: int, to: ir.Type) -> ir.Value:
+    return builder().inttoptr(as_vec(address).value, to.as_pointer())
+
+
+def lanes_below(count: int, lanes: int) -> Vec:
+    """True in the first `count` lanes."""
+    return constant(range(lanes), i32) < minimum(count, lanes)
+
+
+def load(address: int, element: Element, lanes: int, count: int | None = None) -> Vec:
+    """So many lanes. If `count` is less, only that many are read, and the others are zero."""
+    type, emit = element.llvm(lanes), builder()
+    pointer = _pointer(address, type)
+    if count is None:
+        return Vec(emit.load(pointer, align=1), element)
+    with emit.if_else((as_vec(count) >= lanes).value, likely=True) as (when_whole, when_partial):
+        with when_whole:
+            whole = emit.load(pointer, align=1), emit.block
+        with when_partial:
+            name, mask = f"llvm.masked.load.{suffix(element, lanes)}.p0", lanes_below(count, lanes)
+            partial = call(name, type, pointer, i32.llvm()(1), mask.value, type(None)), emit.block
+    value = emit.phi(type)
+    value.add_incoming(*whole)
+    value.add_incoming(*partial)
+    return Vec(value, element)
+
+
+@inline
+def store(address: int, value: Vec | float, count: int | None = None) -> None:
+    """Writes the lanes, or at most `count` of them."""
+    vec, emit = as_vec(value), builder()
+    pointer = _pointer(address, vec.value.type)
+    if count is None:
+        emit.store(vec.value, pointer, align=1)
+        return
+    with emit.if_else((as_vec(count) >= vec.lanes).value, likely=True) as (when_whole, when_partial):
+        with when_whole:
+            emit.store(vec.value, pointer, align=1)
+        with when_partial:
+            name, mask = f"llvm.masked.store.{suffix(vec.element, vec.lanes)}.p0", lanes_below(count, vec.lanes)
+            call(name, ir.VoidType(), vec.value, pointer, i32.llvm()(1), mask.value)
+
+
+@inline
+def peek(address: int, element: Element = i64) -> Any:
+    """One scalar."""
+    return load(address, element, 1)
+
+
+@inline
+def copy_bytes(to: int, source: int, size: int) -> None:
+    """C's `memcpy`."""
+    pointers = _pointer(to, i8.llvm()), _pointer(source, i8.llvm())
+    call("llvm.memcpy.p0.p0.i64", ir.VoidType(), *pointers, as_vec(size).value, boolean.llvm()(0))
+
+
+@inline
+def clear_bytes(address: int, size: int) -> None:
+    """C's `memset` with zero."""
+    pointer = _pointer(address, i8.llvm())
+    call("llvm.memset.p0.i64", ir.VoidType(), pointer, i8.llvm()(0), as_vec(size).value, boolean.llvm()(0))
+
+
+@inline
+def prefetch(address: int) -> None:
+    """Asks for a cache line. Any address is harmless."""
+    read, keep, data = (i32.llvm()(flag) for flag in (0, 3, 1))
+    call("llvm.prefetch.p0", ir.VoidType(), _pointer(address, i8.llvm()), read, keep, data)
+
+
+@inline
+def atomic_load(address: int) -> Any:
+    """An i64 that other threads write. All atomics here are sequentially consistent."""
+    return Vec(builder().load_atomic(_pointer(address, i64.llvm()), "seq_cst", 8), i64)
+
+
+@inline
+def atomic_store(address: int, value: int) -> None:
+    """Writes an i64 that other threads read."""
+    builder().atomic_rmw("xchg", _pointer(address, i64.llvm()), as_vec(value).value, "seq_cst")
+
+
+@inline
+def atomic_add(address: int, step: int) -> None:
+    """Adds to an i64 that other threads use."""
+    builder().atomic_rmw("add", _pointer(address, i64.llvm()), as_vec(step).value, "seq_cst")
+
+
+@inline
+def compare_and_swap(address: int, old: int, new: int) -> Any:
+    """Replaces an i64 if it still is `old`, and tells whether it was."""
+    outcome = builder().cmpxchg(_pointer(address, i64.llvm()), as_vec(old).value, as_vec(new).value, "seq_cst")
+    return Vec(builder().extract_value(outcome, 1), boolean)
+
+
+@inline
+def pause() -> None:
+    """Tells the core that this is a waiting loop."""
+    if IS_X86:
+        call("llvm.x86.sse2.pause", ir.VoidType())
+    elif IS_ARM:
+        call("llvm.aarch64.isb", ir.VoidType(), i32.llvm()(15))
+
+
+@inline
+def call_address(function: int, *arguments: int) -> None:
+    """Calls the C function at an address with integers or pointers, and ignores any result."""
+    values = [as_vec(argument).value for argument in arguments]
+    builder().call(_pointer(function, ir.FunctionType(ir.VoidType(), [value.type for value in values])), values)

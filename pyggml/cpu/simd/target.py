@@ -1,0 +1,66 @@
+"""The instruction set that this process compiles for: the best that the CPU has, or the one in PYGGML_ISA."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+
+from pyggml.errors import Error
+
+
+class Target(NamedTuple):
+    """What a kernel may assume."""
+
+    name: str
+    features: tuple[str, ...]  # LLVM's names, on top of the architecture's baseline
+    lanes: int  # 32-bit values in a register
+    registers: int
+
+
+_AVX2 = ("avx2", "fma", "f16c", "bmi2")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+
+TRIPLE: str = llvm.get_process_triple()
+IS_X86 = TRIPLE.startswith("x86_64")
+IS_ARM = TRIPLE.startswith(("aarch64", "arm64"))
+
+TARGETS = (  # best first
+    Target("avx512-vnni", (*_AVX512, "avx512vnni"), 16, 32),
+    Target("avx512", _AVX512, 16, 32),
+    Target("avx2-vnni", (*_AVX2, "avxvnni"), 8, 16),
+    Target("avx2", _AVX2, 8, 16),
+    Target("neon-dot", ("neon", "dotprod"), 4, 32),
+    Target("portable", (), 4, 16 if IS_X86 else 32),
+)
+
+
+def host_targets() -> list[Target]:
+    """The targets that this CPU can run, best first."""
+    if TRIPLE.startswith("arm64-apple"):  # every such Mac has them, and LLVM does not list them there
+        features = {"neon": True, "dotprod": True}
+    else:
+        features = llvm.get_host_cpu_features() if IS_X86 or IS_ARM else {}
+    return [target for target in TARGETS if all(features.get(feature) for feature in target.features)]
+
+
+def _chosen() -> Target:
+    usable = {target.name: target for target in host_targets()}
+    name = os.environ.get("PYGGML_ISA") or next(iter(usable))
+    if name not in usable:
+        raise Error(f"PYGGML_ISA is {name!r}, but this CPU runs {', '.join(usable)}; choose one or unset it")
+    return usable[name]
+
+
+TARGET = _chosen()
+LANES, REGISTERS = TARGET.lanes, TARGET.registers
+
+
+def target_machine() -> llvm.TargetMachine:
+    """LLVM's code generator for the target. A new one each time, because an engine takes ownership of it."""
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    features = ",".join(f"+{feature}" for feature in TARGET.features)
+    reloc = "static" if IS_X86 else "default"
+    return llvm.Target.from_triple(TRIPLE).create_target_machine(features=features, opt=3, reloc=reloc, jit=True)

@@ -1,0 +1,286 @@
+"""The table of cases that every op is tested on. A new op adds a row.
+
+A case builds its result from a library `g` and tensors, and gives what NumPy makes of the same values.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import gguf
+import numpy as np
+
+import pyggml as gg
+from pyggml import BF16, F16, F32, I32, I64, Q4_0, Q8_0
+from pyggml.graph.types import FLOATS, QUANTIZED
+from tests.cpu import references as ref
+
+EXACT, ROUNDING = 0.0, 1e-11  # limits on the NMSE
+ROUNDED_TO = {F32: ROUNDING, F16: 1e-7, BF16: 1e-5}
+EIGHT_BIT_ACTIVATIONS = 1e-4
+
+
+def normal(rng, shape):
+    return rng.standard_normal(shape)
+
+
+def wide(rng, shape):
+    """From tiny to far past where exp overflows."""
+    return rng.standard_normal(shape) * 10.0 ** rng.integers(-4, 3, shape)
+
+
+def positive(rng, shape):
+    return rng.uniform(0.1, 4, shape)
+
+
+def below(limit):
+    return lambda rng, shape: rng.integers(0, limit, shape)
+
+
+def distinct_below(limit):
+    return lambda rng, shape: rng.permuted(np.broadcast_to(np.arange(limit), (*shape[:3], limit)), axis=3)[
+        ..., : shape[3]
+    ]
+
+
+def masks(rng, shape):
+    """Scattered holes, and a run of cells that nobody sees. Everybody sees the first."""
+    mask = np.where(rng.random(shape) < 0.3, -np.inf, rng.standard_normal(shape))
+    mask[..., shape[3] // 2 : shape[3] * 3 // 4], mask[..., 0] = -np.inf, 0
+    return mask
+
+
+class Input(NamedTuple):
+    ne: tuple[int, ...]
+    type: gg.Type = F32
+    draw: Callable = normal
+
+    def make(self, rng):
+        """The stored elements (bytes for a block format) and their values, both 4-D."""
+        shape = (1, 1, 1, *self.ne[::-1])[-4:]
+        if self.type.is_quantized:
+            return random_blocks(rng, self.type, shape)
+        stored = np.ascontiguousarray(self.draw(rng, shape)).astype(self.type.dtype)
+        return stored, stored.astype(np.float64 if self.type in FLOATS else np.int64)
+
+
+def dequantize(blocks, type):
+    with np.errstate(all="ignore"):
+        return gguf.dequantize(blocks, gguf.GGMLQuantizationType[type.name])
+
+
+def random_blocks(rng, type, shape):
+    """Random bytes, from the blocks whose values come out near 1."""
+    candidates = rng.integers(0, 256, (4000, type.type_size), np.uint8)
+    sizes = np.abs(dequantize(candidates, type)).max(1)
+    blocks = rng.choice(candidates[(sizes > 0.5) & (sizes < 4)], (*shape[:3], shape[3] // type.block_size))
+    stored = blocks.reshape(*shape[:3], -1)
+    return stored, dequantize(stored, type).astype(np.float64)
+
+
+def stored_as(values, type):
+    """The values after a conversion to the type."""
+    if type.is_quantized:
+        return dequantize(gguf.quantize(values.astype(np.float32), gguf.GGMLQuantizationType[type.name]), type)
+    return values.astype(type.dtype).astype(np.float64)
+
+
+class Case(NamedTuple):
+    name: str
+    inputs: list[Input]
+    build: Callable
+    expect: Callable
+    limit: float = ROUNDING
+
+
+def op(name, inputs, expect, *arguments, limit=ROUNDING):
+    """The case `g.name(*tensors, *arguments)`, which is `expect(*arrays, *arguments)`."""
+    label = "-".join([name, *(f"{i.type}{list(i.ne)}" for i in inputs), *map(str, arguments)]).replace(" ", "")
+    return Case(label, inputs, lambda g, *t: getattr(g, name)(*t, *arguments), lambda *a: expect(*a, *arguments), limit)
+
+
+ODD = (77, 5, 3, 2)
+
+
+def elementwise():
+    for name, function in {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide}.items():
+        for ne in (ODD, (77, 1, 3), (1, 5), (11, 1, 1, 2)):
+            yield op(name, [Input(ODD), Input(ne, F32, positive)], lambda a, b, f=function: f(a, ref.tiled(b, a)))
+    for type in (F16, BF16):
+        yield op("add", [Input(ODD, type), Input((77,))], np.add, limit=ROUNDED_TO[type])
+        yield op("silu", [Input(ODD, type)], ref.ACTIVATIONS["silu"], limit=ROUNDED_TO[type])
+    unary = {"neg": np.negative, "abs": np.abs, "sqr": np.square, "sin": np.sin, "cos": np.cos, "tanh": np.tanh}
+    for name, function in {**unary, "sigmoid": ref.sigmoid, **ref.ACTIVATIONS}.items():
+        yield op(name, [Input(ODD, F32, wide)], function)
+        yield op(name, [Input((1031,))], function)
+    yield op("exp", [Input(ODD)], np.exp)
+    yield op("log", [Input(ODD, F32, positive)], np.log)
+    yield op("sqrt", [Input(ODD, F32, positive)], np.sqrt)
+    yield op("scale", [Input(ODD)], np.multiply, 0.3)
+    yield op("scale_bias", [Input(ODD)], lambda x, s, b: x * s + b, 0.3, -2.0)
+    yield op("clamp", [Input(ODD)], np.clip, -0.5, 0.25, limit=EXACT)
+    for name, f in zip(("reglu", "swiglu", "geglu", "geglu_erf", "geglu_quick"), ref.ACTIVATIONS.values(), strict=True):
+        yield op(name, [Input((70, 3, 2))], lambda x, f=f: f(x[..., :35]) * x[..., 35:])
+        yield op(f"{name}_swapped", [Input((70, 3, 2))], lambda x, f=f: f(x[..., 35:]) * x[..., :35])
+        yield op(f"{name}_split", [Input(ODD), Input(ODD)], lambda a, b, f=f: f(a) * b)
+    yield op("swiglu_oai", [Input(ODD), Input(ODD)], ref.swiglu_oai, 1.702, 1.0)
+
+
+def rows():
+    for ne in (ODD, (3, 4), (256, 2)):
+        x = [Input(ne)]
+        yield op("norm", x, ref.norm, 1e-2)
+        yield op("rms_norm", x, ref.rms_norm, 1e-2)
+        yield op("l2_norm", x, lambda x, eps: x / np.maximum(np.linalg.norm(x, axis=-1, keepdims=True), eps), 2.0)
+        yield op("sum", x, np.sum)
+        yield op("sum_rows", x, lambda x: x.sum(-1))
+        yield op("mean", x, lambda x: x.mean(-1))
+        yield op("soft_max", x, ref.soft_max)
+        yield op("argsort", x, lambda x, _: np.argsort(x), gg.SORT_ORDER_ASC, limit=EXACT)
+        yield op("argsort", x, lambda x, _: np.argsort(-x), gg.SORT_ORDER_DESC, limit=EXACT)
+        yield op("top_k", x, lambda x, k: np.argsort(-x)[..., :k], 3, limit=EXACT)
+        yield op("diag_mask_inf", x, lambda x, n: np.where(np.tri(*x.shape[2:], n), x, -np.inf), 1, limit=EXACT)
+    yield op("argmax", [Input((1031, 7))], lambda x: x.argmax(-1), limit=EXACT)
+
+
+def copies():
+    for type in (*FLOATS, I32, I64, Q8_0):
+        x = Input((96 if type.is_quantized else 77, 5, 3, 2), type, normal if type in FLOATS else below(2**31))
+        yield op("cont", [x], np.copy, limit=EXACT)
+        for dim in range(4):
+            other = x._replace(ne=(*x.ne[:dim], 32 if dim == 0 else 2, *x.ne[dim + 1 :]))
+            yield op("concat", [x, other], lambda a, b, dim: np.concatenate([a, b], 3 - dim), dim, limit=EXACT)
+    for old, new in [(F32, F16), (F32, BF16), (F16, F32), (BF16, F32), (F16, BF16), (F32, I32)]:
+        yield op("cast", [Input(ODD, old, wide)], stored_as, new, limit=EXACT)
+    for old, new in [(I32, F32), (I32, I64), (I64, I32)]:
+        yield op("cast", [Input(ODD, old, below(2**31))], stored_as, new, limit=EXACT)
+    for old, new in [(F32, Q8_0), (F32, Q4_0), (BF16, Q8_0), (BF16, Q4_0), (Q8_0, F16)]:
+        yield op("cast", [Input((96, 25, 3), old)], stored_as, new, limit=EXACT)
+    for type in (*FLOATS, *QUANTIZED):
+        yield op("cast", [Input((512, 3, 2), type)], stored_as, F32, limit=EXACT)
+        yield op("get_rows", [Input((512, 9), type), Input((5,), I32, below(9))], ref.get_rows, limit=EXACT)
+    yield op("get_rows", [Input(ODD), Input((4, 3, 2), I32, below(5))], ref.get_rows, limit=EXACT)
+    for old, new, ne in [(F32, F32, (32, 9)), (F32, F16, (9, 8, 4)), (F32, Q8_0, (32, 9)), (Q8_0, F32, (9, 32))]:
+        inputs = [Input((96, 3) if old.is_quantized else (48, 6), old), Input(ne, new)]
+        yield op("cpy", inputs, lambda a, b, new=new: stored_as(a.reshape(b.shape), new), limit=EXACT)
+    for type in (*FLOATS, Q8_0, Q4_0):
+        n = 96 if type.is_quantized else 77
+        for indices in (Input((7,), I64, distinct_below(9)), Input((7, 3), I32, distinct_below(9))):
+            inputs = [Input((n, 9, 3, 2), type), Input((n, 7, 3, 2)), indices]
+            yield op("set_rows", inputs, lambda a, b, c, t=type: ref.set_rows(a, stored_as(b, t), c), limit=EXACT)
+    yield op("repeat", [Input((7, 1, 3, 1)), Input((21, 5, 6, 2))], ref.tiled, limit=EXACT)
+    yield op("repeat", [Input((1, 5), I32, below(9)), Input((3, 5), I32)], ref.tiled, limit=EXACT)
+    yield op("pad", [Input(ODD)], lambda x, *p: np.pad(x, [(0, n) for n in p[::-1]]), 3, 0, 2, 1, limit=EXACT)
+    yield op("arange", [], np.arange, -3.0, 40.0, 0.75)
+
+
+def products():
+    for type in (*FLOATS, *QUANTIZED):
+        k, limit = (2 * type.block_size, EIGHT_BIT_ACTIVATIONS) if type.is_quantized else (77, ROUNDING)
+        for n_tokens in (1, 3, 17, 23):
+            yield op("mul_mat", [Input((k, 70), type), Input((k, n_tokens))], ref.mul_mat, limit=limit)
+        yield op("mul_mat", [Input((k, 5, 2, 2), type), Input((k, 3, 6, 4))], ref.mul_mat, limit=limit)
+        for n_rows, n_tokens in [(1, 1), (1, 19), (3, 19)]:
+            ids = Input((3, n_tokens), I32, distinct_below(5))
+            yield op(
+                "mul_mat_id", [Input((k, 37, 5), type), Input((k, n_rows, n_tokens)), ids], ref.mul_mat_id, limit=limit
+            )
+    yield op("mul_mat", [Input((77, 9), F16), Input((77, 4), F16)], ref.mul_mat)
+    yield op("mul_mat", [Input((1, 9)), Input((1, 4))], ref.mul_mat)
+    yield op("mul_mat", [Input((2048, 33), Q4_0), Input((2048, 130))], ref.mul_mat, limit=EIGHT_BIT_ACTIVATIONS)
+
+
+def ropes():
+    scalings = {
+        "plain": (0, 1e4, 1.0, 0.0, 1.0),
+        "linear": (0, 5e5, 0.25, 0.0, 1.0),
+        "yarn": (512, 1e4, 0.125, 1.0, 0.9),
+    }
+    for mode in (gg.ROPE_TYPE_NORMAL, gg.ROPE_TYPE_NEOX):
+        for name, scaling in scalings.items():
+            for n_dims, has_factors, type in [(82, False, F32), (70, True, F32), (64, False, F16)]:
+                rest = (n_dims, mode, *scaling, 32.0, 1.0)
+                inputs = [Input((82, 3, 5, 2), type), Input((5,), I32, below(300))]
+                yield Case(
+                    f"rope_ext-{mode}-{name}-{n_dims}-{type}",
+                    inputs + [Input((n_dims // 2,), F32, positive)] * has_factors,
+                    lambda g, x, positions, factors=None, rest=rest: g.rope_ext(x, positions, factors, *rest),
+                    lambda x, positions, factors=None, rest=rest: ref.rope(x, positions, factors, *rest),
+                    ROUNDED_TO[type],
+                )
+
+
+def soft_maxes():
+    x = Input((77, 5, 6, 2))
+    for mask in (Input((77, 5), F32, masks), Input((77, 8), F16, masks), Input((77, 5, 3, 2), F16, masks)):
+        for max_bias in (0.0, 8.0):
+            yield op("soft_max_ext", [x, mask], ref.soft_max, 0.4, max_bias)
+
+    def with_sinks(g, x, mask, sinks):
+        result = g.soft_max_ext(x, mask, 0.4, 0.0)
+        g.soft_max_add_sinks(result, sinks)
+        return result
+
+    inputs = [x, Input((77, 5), F32, masks), Input((6,))]
+    yield Case("soft_max_add_sinks", inputs, with_sinks, lambda x, m, sinks: ref.soft_max(x, m, 0.4, 0.0, sinks))
+
+
+def attention_inputs(n_tokens, d=64, dv=64, n_head=6, n_head_kv=2, type=F16, planes=(), n_batch=1):
+    k, v = (Input((size, 150, n_head_kv, n_batch), type) for size in (d, dv))
+    return [Input((d, n_tokens, n_head, n_batch)), k, v, Input((150, n_tokens, *planes), F16, masks)]
+
+
+def attentions():
+    def with_sinks(g, q, k, v, mask, sinks):
+        result = g.flash_attn_ext(q, k, v, mask, 0.1, 0.0, 0.0)
+        g.flash_attn_ext_add_sinks(result, sinks)
+        return result
+
+    def v_in_k(g, q, k, mask):
+        return g.flash_attn_ext(q, k, g.view_3d(k, 64, 150, 1, k.nb[1], k.nb[2], 0), mask, 0.1, 0.0, 0.0)
+
+    for n in (1, 3, 70):
+        for options in [
+            *({"type": type} for type in (*FLOATS, Q8_0, Q4_0)),
+            {"d": 40, "dv": 22},
+            {"n_head": 7, "n_head_kv": 1},
+            {"n_head": 2, "n_head_kv": 2, "n_batch": 2, "planes": (1, 2)},
+            {"planes": (6,)},
+        ]:
+            yield op("flash_attn_ext", attention_inputs(n, **options), ref.attention, 0.1, 0.0, 0.0)
+        yield op("flash_attn_ext", attention_inputs(n), ref.attention, 0.1, 8.0, 0.0)
+        yield op("flash_attn_ext", attention_inputs(n), ref.attention, 0.3, 0.0, 2.0)
+        yield op("flash_attn_ext", attention_inputs(n)[:3], ref.attention, None, 0.1, 0.0, 0.0)
+        yield Case(
+            f"flash_attn_ext_add_sinks-{n}",
+            [*attention_inputs(n), Input((6,), F32, positive)],
+            with_sinks,
+            lambda q, k, v, mask, sinks: ref.attention(q, k, v, mask, 0.1, sinks=sinks),
+        )
+        q, k, _, mask = attention_inputs(n, d=96, n_head=4, n_head_kv=1)
+        yield Case(f"v_in_k-{n}", [q, k, mask], v_in_k, lambda q, k, mask: ref.attention(q, k, k[..., :64], mask, 0.1))
+
+
+def fused():
+    x, row = Input(ODD), Input((77,))
+    for name in ("norm", "rms_norm"):
+        yield Case(
+            f"{name}-times-weight",
+            [x, row],
+            lambda g, x, w, name=name: g.mul(getattr(g, name)(x, 1e-3), w),
+            lambda x, w, name=name: getattr(ref, name)(x, 1e-3) * w,
+        )
+    for name, f in ref.ACTIVATIONS.items():
+        yield Case(
+            f"{name}-gate", [x, x], lambda g, a, b, n=name: g.mul(b, getattr(g, n)(a)), lambda a, b, f=f: f(a) * b
+        )
+    for addend in (Input((45,)), Input((45, 11, 2))):
+        yield Case(
+            f"mul_mat-plus-{len(addend.ne)}d",
+            [Input((77, 45)), Input((77, 11, 2)), addend],
+            lambda g, w, x, b: g.add(g.mul_mat(w, x), b),
+            lambda w, x, b: ref.mul_mat(w, x) + b,
+        )
+
+
+FAMILIES = elementwise, rows, copies, products, ropes, soft_maxes, attentions, fused
+CASES = [case for family in FAMILIES for case in family()]
