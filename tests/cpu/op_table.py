@@ -32,6 +32,13 @@ def positive(rng, shape):
     return rng.uniform(0.1, 4, shape)
 
 
+def on_eight_bits(rng, shape):
+    """Values that survive being rounded to 8 bits in blocks of 32, so that a quantized product has to be exact."""
+    quants = rng.integers(-127, 128, (*shape[:3], shape[3] // 32, 32))
+    quants[..., 0] = 127
+    return (rng.permuted(quants, axis=4) * rng.uniform(0.005, 0.03, (*quants.shape[:4], 1))).reshape(shape)
+
+
 def below(limit):
     return lambda rng, shape: rng.integers(0, limit, shape)
 
@@ -175,15 +182,13 @@ def copies():
 
 def products():
     for type in (*FLOATS, *QUANTIZED):
-        k, limit = (2 * type.block_size, EIGHT_BIT_ACTIVATIONS) if type.is_quantized else (77, ROUNDING)
+        k, draw = (2 * type.block_size, on_eight_bits) if type.is_quantized else (77, normal)
         for n_tokens in (1, 3, 17, 23):
-            yield op("mul_mat", [Input((k, 70), type), Input((k, n_tokens))], ref.mul_mat, limit=limit)
-        yield op("mul_mat", [Input((k, 5, 2, 2), type), Input((k, 3, 6, 4))], ref.mul_mat, limit=limit)
+            yield op("mul_mat", [Input((k, 70), type), Input((k, n_tokens), F32, draw)], ref.mul_mat)
+        yield op("mul_mat", [Input((k, 5, 2, 2), type), Input((k, 3, 6, 4), F32, draw)], ref.mul_mat)
         for n_rows, n_tokens in [(1, 1), (1, 19), (3, 19)]:
-            ids = Input((3, n_tokens), I32, distinct_below(5))
-            yield op(
-                "mul_mat_id", [Input((k, 37, 5), type), Input((k, n_rows, n_tokens)), ids], ref.mul_mat_id, limit=limit
-            )
+            x, ids = Input((k, n_rows, n_tokens), F32, draw), Input((3, n_tokens), I32, distinct_below(5))
+            yield op("mul_mat_id", [Input((k, 37, 5), type), x, ids], ref.mul_mat_id)
     yield op("mul_mat", [Input((77, 9), F16), Input((77, 4), F16)], ref.mul_mat)
     yield op("mul_mat", [Input((1, 9)), Input((1, 4))], ref.mul_mat)
     yield op("mul_mat", [Input((2048, 33), Q4_0), Input((2048, 130))], ref.mul_mat, limit=EIGHT_BIT_ACTIVATIONS)
