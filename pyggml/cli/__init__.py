@@ -8,14 +8,8 @@ from typing import Annotated
 import typer
 
 import pyggml
-from pyggml.cli.bench import bench
-from pyggml.cli.chat import chat
+from pyggml.cli import bench, chat, convert, inspect, perplexity, run, serve
 from pyggml.cli.command import as_command
-from pyggml.cli.convert import convert
-from pyggml.cli.inspect import inspect
-from pyggml.cli.perplexity import perplexity
-from pyggml.cli.run import run
-from pyggml.cli.serve import serve
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -24,7 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for function in (chat, run, serve, inspect, convert, bench, perplexity):
+for function in (chat.chat, run.run, serve.serve, inspect.inspect, convert.convert, bench.bench, perplexity.perplexity):
     app.command()(as_command(function))
 
 

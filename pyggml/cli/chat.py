@@ -41,12 +41,10 @@ def chat(
     chat_template: ChatTemplate = None,
 ) -> None:
     """Talk with a model. From a pipe, each line is one message."""
-    model = options.load(source, chat_template)
-    model.tokenizer.encode_chat([{"role": "user", "content": "Hello"}])  # a missing or broken template shows now
     failed = False
-    with gg.LLM(model, **options.context) as llm:
+    with gg.LLM(options.load(source, chat_template), **options.context) as llm:
         conversation = Conversation(llm, sampling.keywords, system or "")
-        note(f"{model.name}, with a context of {llm.context.n_ctx:,} tokens. /help lists the commands.")
+        note(f"{llm.model.name}, with a context of {llm.context.n_ctx:,} tokens. /help lists the commands.")
         for line in _lines():
             try:
                 if not conversation.handle(line):
@@ -68,7 +66,8 @@ class Conversation:
     """The turns so far. Each answer is asked with all of them, and the LLM evaluates only what it has not seen."""
 
     def __init__(self, llm: gg.LLM, sampling: dict[str, Any], system: str) -> None:
-        self.llm, self.sampling, self.system = llm, sampling, system
+        self.llm, self.sampling = llm, sampling
+        self.set_system(system)
         self.turns: list[dict[str, str]] = []  # the user's and the assistant's, in pairs
 
     def handle(self, line: str) -> bool:
@@ -88,7 +87,7 @@ class Conversation:
             case "system", "":
                 note(self.system or "[no system prompt is set]")
             case "system", text:
-                self.system = text
+                self.set_system(text)
                 note("[system prompt set]")
             case "save", name:
                 self.save(_path(name))
@@ -98,10 +97,15 @@ class Conversation:
                 raise ValueError(f"there is no command /{name}; /help lists them")
         return True
 
+    def set_system(self, text: str) -> None:
+        """Raises at once if the template is missing or broken, or takes no system prompt."""
+        self.llm.tokenizer.encode_chat(_with_system(text, [{"role": "user", "content": "Hello"}]))
+        self.system = text
+
     def answer(self, text: str) -> None:
         """Streams the answer. After Ctrl-C, what was said so far stays in the conversation."""
         turns = self._fitted([*self.turns, {"role": "user", "content": text}])
-        stream = self.llm.stream(self._messages(turns), **self.sampling)
+        stream = self.llm.stream(_with_system(self.system, turns), **self.sampling)
         if dropped := (len(self.turns) + 1 - len(turns)) // 2:
             note(f"[the context is full: dropped the oldest {f'{dropped} turns' if dropped > 1 else 'turn'}]")
         pieces: list[str] = []
@@ -136,14 +140,11 @@ class Conversation:
                 self.llm.context.cache.clear()
                 raise ValueError(f"{path} holds a cache, but no conversation from this version's /save")
 
-    def _messages(self, turns: list[dict[str, str]]) -> list[dict[str, str]]:
-        return [{"role": "system", "content": self.system}, *turns] if self.system else turns
-
     def _fitted(self, turns: list[dict[str, str]]) -> list[dict[str, str]]:
         """The latest turns that leave room for an answer."""
 
         def length() -> int:
-            return len(self.llm.tokenizer.encode_chat(self._messages(turns)))
+            return len(self.llm.tokenizer.encode_chat(_with_system(self.system, turns)))
 
         n_ctx = self.llm.context.n_ctx
         room = min(self.sampling["max_tokens"] or n_ctx, n_ctx // 4)
@@ -152,6 +153,10 @@ class Conversation:
             while len(turns) > 1 and length() > n_ctx // 2:
                 turns = turns[2:]
         return turns
+
+
+def _with_system(system: str, turns: list[dict[str, str]]) -> list[dict[str, str]]:
+    return [{"role": "system", "content": system}, *turns] if system else turns
 
 
 def _path(name: str) -> Path:

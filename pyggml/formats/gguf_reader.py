@@ -49,6 +49,9 @@ def read_gguf(path: Path) -> ModelFiles:
         tensors |= more
     if (expected := metadata.get("split.tensors.count", len(tensors))) != len(tensors):
         raise ModelError(f"the parts of {path} hold {len(tensors)} tensors and should hold {expected!r:.20}")
+    tokens, embeddings = metadata.get("tokenizer.ggml.tokens"), tensors.get("token_embd.weight")
+    if embeddings and isinstance(tokens, list) and len(tokens) > embeddings.ne[-1]:
+        raise ModelError(f"{path} is damaged: it has {len(tokens):,} tokens, but {embeddings.ne[-1]:,} embeddings")
     name = SPLIT_SUFFIX.sub("", path.name).removesuffix(".gguf")
     return ModelFiles(name, {k: v for k, v in metadata.items() if not k.startswith("split.")}, tensors, tuple(paths))
 

@@ -42,10 +42,9 @@ class Job:
         while running:
             if isinstance(piece := await self._pieces.get(), Exception):
                 raise piece
-            if piece.done and piece.done.finish_reason == "cancelled":
-                raise ApiError(503, "the server is shutting down")  # or else the client has left, and hears nothing
             running -= piece.done is not None
             yield piece
+            await asyncio.sleep(0)  # a backlog of pieces must not keep the loop from other requests
 
     async def close(self) -> None:
         """Ends the answers that are still running, which frees their cells."""
@@ -67,6 +66,8 @@ class Job:
                 logprobs = stream.logprobs[given:]
                 given += len(logprobs)
                 self._put(Piece(choice, text, logprobs))
+            if stream.completion is None or stream.completion.finish_reason == "cancelled":
+                raise ApiError(503, "the server is shutting down")  # or else the client has left, and hears nothing
             self._put(Piece(choice, "", stream.logprobs[given:], stream.completion))
         except Exception as error:
             self._put(error)

@@ -11,7 +11,7 @@ from pyggml.formats import ModelFiles, StoredTensor, gguf_writer, open_model
 from tests.formats.files import MODELS, REFERENCE, checkpoint_copy, edit_json, write_gguf
 
 TEXT = "The 12 naïve  foxes\n said: 😀"
-LIMITS = {"f16": 1e-4, "bf16": 2e-3, "q8_0": 5e-3, "q4_0": 0.5}  # on the median NMSE against transformers
+LIMITS = {"f16": 1e-4, "bf16": 2e-3, "q8_0": 5e-3}  # on the median NMSE against transformers
 
 
 def nmse(got, want):
@@ -47,7 +47,7 @@ def test_a_converted_model_gives_transformers_logits_and_the_same_tokens(cli, tm
 
 
 @pytest.mark.peer
-@pytest.mark.parametrize("type", LIMITS)
+@pytest.mark.parametrize("type", [*LIMITS, "q4_0"])
 @pytest.mark.parametrize("model", MODELS)
 def test_llama_cpp_runs_a_converted_model_alike(cli, tmp_path, model, type):
     llama_cpp = pytest.importorskip("llama_cpp")
@@ -56,8 +56,13 @@ def test_llama_cpp_runs_a_converted_model_alike(cli, tmp_path, model, type):
     peer = llama_cpp.Llama(str(tmp_path / "m.gguf"), n_ctx=128, n_threads=1, logits_all=True, verbose=False)
     peer.eval(expected["tokens"].tolist())
     ours = gg.load(tmp_path / "m.gguf").context().decode(expected["tokens"], n_logits=None)
-    assert nmse(peer.scores[:80], expected["logits"]) < LIMITS[type]
-    assert nmse(peer.scores[:80], ours) < min(LIMITS[type], 5e-3)
+    assert nmse(peer.scores[:80], ours) < LIMITS.get(type, LIMITS["q8_0"])
+    if type in LIMITS:
+        assert nmse(peer.scores[:80], expected["logits"]) < LIMITS[type]
+    else:  # four bits change a tiny random model's choice of experts, so compare its weights instead
+        written, original = (gguf.GGUFReader(path) for path in (tmp_path / "m.gguf", REFERENCE / model / "model.gguf"))
+        weights = {tensor.name: gguf.dequantize(tensor.data, tensor.tensor_type) for tensor in written.tensors}
+        assert max(nmse(weights[t.name], t.data.astype(np.float32)) for t in original.tensors) < 0.01
     assert peer.tokenize(TEXT.encode()) == gg.Tokenizer.load(REFERENCE / model).encode(TEXT)
 
 

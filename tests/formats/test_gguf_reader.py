@@ -94,3 +94,11 @@ def test_a_missing_renamed_or_swapped_part_is_named(tmp_path):
         open_model(first)
     with pytest.raises(ModelError, match="one of 3 parts"):
         open_model(first.rename(tmp_path / "alone.gguf"))
+
+
+def test_a_vocabulary_larger_than_the_embeddings_is_refused(tmp_path):
+    path = write_gguf(
+        tmp_path / "m", {"tokenizer.ggml.tokens": list("abc")}, {"token_embd.weight": ARRAYS["t0.weight"]}
+    )
+    with pytest.raises(ModelError, match="3 tokens, but 2 embeddings"):
+        open_model(path)

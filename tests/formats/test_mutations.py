@@ -10,7 +10,7 @@ from pathlib import Path
 
 import gguf
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import pyggml as gg
@@ -75,6 +75,7 @@ def test_a_missing_or_misshapen_weight_is_refused(model):
     @tries
     @given(st.sampled_from([name for name in files.tensors if name not in optional]), st.integers(-1, 2))
     def check(name, axis):
+        assume((name, axis) != ("token_embd.weight", 1))  # more rows than tokens are padding
         tensors = dict(files.tensors)
         tensor = tensors.pop(name)
         if axis >= 0:

@@ -15,6 +15,8 @@ import pytest
 import pyggml as gg
 from tests.formats.files import REFERENCE
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's opinion of /v1/completions
+
 MODEL = REFERENCE / "qwen2"
 TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }}</s>{% endfor %}a:"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -139,12 +141,12 @@ def test_models_and_health(client):
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools is not supported"),
         ({"messages": [{"role": "tool", "content": "1"}]}, "tools are not supported"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "image_url"),
-        ({"messages": [{"role": "user", "content": "x" * 600}]}, "context_length_exceeded"),
+        ({"messages": [{"role": "user", "content": "x" * 600}]}, "606 tokens, but the context holds 512"),
         ({"messages": []}, "messages"),
         ({"n": 17}, "16"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"temperature": "hot"}, "temperature"),
-        ({"logit_bias": {"99999": 1}}, "99999"),
+        ({"logit_bias": {"999": 1}}, "999"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "colour"}}}}, "colour"),
     ],
 )
