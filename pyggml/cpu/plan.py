@@ -9,10 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyggml.graph.leaves import tensor
-from pyggml.graph.storage import Storage
+from pyggml.graph.storage import Bytes, Storage
 from pyggml.graph.tensor import Tensor
 
 Shared = TypeVar("Shared")
+Memory = Callable[[Tensor], Bytes]  # finds the bytes of a step's argument
+Kernel = int | Callable[[Memory], None]  # an address, or Python that the calling thread runs once, after the level
 
 MIN_TASK_NS = 1500  # a shorter task is not worth handing to another core
 TASKS_A_THREAD = 8  # enough for the others to take over from a slow core
@@ -22,7 +24,7 @@ class Step(NamedTuple):
     """One kernel, called once for each task."""
 
     node: Tensor  # what it is part of
-    kernel: int
+    kernel: Kernel
     arguments: tuple[Any, ...]  # see arguments.py
     n_tasks: int
     nanoseconds: float  # on one core, roughly
@@ -46,7 +48,7 @@ class Plan:
         self._shared: dict[Hashable, Any] = {}
 
     def add(
-        self, kernel: int, arguments: tuple[Any, ...], n_tasks: int, nanoseconds: float, *, scratch: int = 0
+        self, kernel: Kernel, arguments: tuple[Any, ...], n_tasks: int, nanoseconds: float, *, scratch: int = 0
     ) -> None:
         """Appends a step."""
         if n_tasks:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,9 @@ import numpy as np
 from pyggml.cpu import threads
 from pyggml.cpu.arguments import field_types
 from pyggml.cpu.interpreter import NODE, ffi
-from pyggml.cpu.plan import Plan, Step
+from pyggml.cpu.plan import Memory, Plan, Step
 from pyggml.cpu.schedule import lay_out, levels_of
+from pyggml.errors import Error
 from pyggml.graph.storage import Arena, Bytes, address
 from pyggml.graph.tensor import Tensor
 
@@ -24,11 +25,11 @@ _FLOAT, _WORD = struct.Struct("d"), struct.Struct("q")
 
 
 class Program:
-    """Runs a plan, as often as it is asked to."""
+    """Runs a plan, as often as it is asked to. With `one_by_one`, each step has a level to itself."""
 
-    def __init__(self, plan: Plan, outputs: Sequence[Tensor], arena: Arena) -> None:
+    def __init__(self, plan: Plan, outputs: Sequence[Tensor], arena: Arena, *, one_by_one: bool = False) -> None:
         self.plan = plan  # which also keeps every leaf alive
-        self.levels = levels_of(plan)
+        self.levels = [[step] for step in plan.steps] if one_by_one else levels_of(plan)
         self.offsets, size = lay_out(self.levels, outputs)
         widest = max((sum(step.n_tasks for step in level) for level in self.levels), default=1)
         self._n_threads = min(plan.n_threads, widest)
@@ -64,10 +65,14 @@ class Program:
             self._words[self._in_arena] = self._arena_offsets + arena.address
             self._encoded_for = arena.address
         self._status[0] = 0
-        for nodes in self._stretches:
+        for nodes, calls in self._stretches:
             threads.run(nodes, self._n_threads, arena.address + self._scratch, self._scratch_size, self._status_address)
             if self._status[0]:
                 raise self.plan.failures[self._status[0] - 1](int(self._status[1]))
+            for call in calls:
+                call(self.memory)
+                if arena.last_run is not None or arena.address != self._encoded_for:
+                    raise Error("a custom op ran the graph that it is part of; give it a graph of its own")
         arena.last_run = self._token
 
     def _encode(self) -> None:
@@ -75,12 +80,17 @@ class Program:
         in_arena: list[int] = []  # the words that are addresses in the arena, which may move
         rows: list[list[int]] = []
         pauses, n_tasks, nanoseconds = [0], 0, 0.0
+        calls: list[list[Callable[[Memory], None]]] = [[]]  # the Python steps that follow each stretch
         for level in self.levels:
-            if nanoseconds > PAUSE_NS * self._n_threads:
+            if calls[-1] or nanoseconds > PAUSE_NS * self._n_threads:
                 pauses.append(len(rows))
+                calls.append([])
                 nanoseconds = 0.0
+            calls[-1] += [step.kernel for step in level if callable(step.kernel)]
             for step in level:
-                rows.append([step.kernel, 8 * len(words), n_tasks, len(level)])
+                if callable(step.kernel):
+                    continue
+                rows.append([step.kernel, 8 * len(words), n_tasks, len(level) - len(calls[-1])])
                 self._encode_arguments(step, words, in_arena)
                 n_tasks += step.n_tasks
                 nanoseconds += step.nanoseconds
@@ -92,7 +102,7 @@ class Program:
             row[1] += first_word
         self._table: Any = ffi.new("node[]", [*rows, [0, 0, n_tasks, 0]])
         bounds = [int(ffi.cast("intptr_t", self._table)) + NODE * row for row in (*pauses, len(rows))]
-        self._stretches = list(itertools.pairwise(bounds)) if rows else []
+        self._stretches = list(zip(itertools.pairwise(bounds), calls, strict=True)) if self.levels else []
 
     def _encode_arguments(self, step: Step, words: list[int], in_arena: list[int]) -> None:
         for kind, value in zip(field_types(type(step.arguments)).values(), step.arguments, strict=True):
