@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import logging
+import sys
 from typing import Annotated
 
 import typer
@@ -35,4 +37,6 @@ def main() -> None:
     logger = logging.getLogger("pyggml")  # says when kernels are compiling
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write any character, whatever the locale has
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")
     app(prog_name="pyggml")

@@ -83,6 +83,7 @@ class Conversation:
                 note(HELP)
             case "clear", _:
                 self.turns = []
+                self.llm.forget()  # or /save would write what was cleared
                 note("[cleared]")
             case "system", "":
                 note(self.system or "[no system prompt is set]")
