@@ -1,0 +1,144 @@
+"""Many requests at once."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import pyggml as gg
+from tests.runtime.reference import EXACT, ONE_OF_EACH_CACHE, assert_greedy, model, random_tokens
+
+GREEDY = {"temperature": 0, "ignore_eos": True}
+each_cache = pytest.mark.parametrize("name", ONE_OF_EACH_CACHE)
+
+
+def assert_idle_without_leaks(llm):
+    store = llm.context._store
+    assert llm.n_requests == 0
+    assert llm.context.cache.sequences() == sorted(store.prefixes.stored)
+    llm.forget()
+    assert [table.n_used for table in store.tables.values()] == [0] * len(store.tables)
+
+
+@each_cache
+def test_sixteen_prompts_evaluate_and_store_their_shared_tokens_once(name, passes):
+    llm, prompts = gg.LLM(model(name)), [random_tokens(1000, 0) + [10 + i] * 5 for i in range(16)]
+    answers = llm.generate_batch(prompts, max_tokens=4, **GREEDY)
+    assert sum(map(sum, passes)) == llm.context.cache.n_used == 1000 + 16 * (5 + 3)
+    assert [done.cached_tokens for done in answers] == [0] + [1000] * 15
+    for i in (0, 7, 15):
+        assert_greedy(name, prompts[i], answers[i].token_ids)
+
+
+def test_requests_join_and_leave_a_running_batch_and_long_prompts_go_in_chunks(passes):
+    llm = gg.LLM(model("llama"))
+    first = llm.stream([5, 6], max_tokens=7, temperature=0, logit_bias={300: 100})
+    next(first)
+    llm.generate([7] * 300, max_tokens=2, **GREEDY)
+    list(first)
+    assert passes == [[2], [1, 127], [1, 127], [1, 46], [1, 1], [1], [1]]
+
+
+def test_sampling_state_belongs_to_the_request():
+    llm, prompts = gg.LLM(model("llama"), **EXACT), [random_tokens(5 + i, i) for i in range(6)]
+    options = [{"seed": i, "top_k": [0, 5, 40][i % 3], "presence_penalty": i % 2, "max_tokens": 10} for i in range(6)]
+    streams = [llm.stream(prompt, **own) for prompt, own in zip(prompts, options, strict=True)]
+    together = ["".join(stream) for stream in streams]
+    assert together == [llm.generate(prompt, **own).text for prompt, own in zip(prompts, options, strict=True)]
+
+
+@each_cache
+def test_requests_that_outgrow_the_cache_are_suspended_and_resumed(name, passes):
+    llm, prompts = gg.LLM(model(name), n_ctx=120, n_ubatch=16), [random_tokens(10, seed) for seed in range(4)]
+    answers = llm.generate_batch(prompts, max_tokens=70, **GREEDY)
+    assert max(map(len, passes)) == 4
+    for prompt, done in zip(prompts, answers, strict=True):
+        assert (done.completion_tokens, done.cached_tokens) == (70, 0)
+        assert_greedy(name, prompt, done.token_ids)
+    assert_idle_without_leaks(llm)
+
+
+@each_cache
+def test_many_threads_on_a_small_cache_get_their_own_answers(name):
+    llm = gg.LLM(model(name), n_ctx=200, n_ubatch=32)
+
+    def client(i):
+        prompt = random_tokens(30, i % 3) + random_tokens(1 + i % 40, i)
+        if i % 11 == 0:
+            return prompt, llm.beam_search(prompt, n_beams=1, max_tokens=3)[0]
+        with llm.stream(prompt, max_tokens=5 + i % 30, **GREEDY) as stream:
+            for _ in stream:
+                if i % 5 == 0:
+                    break
+        return prompt, stream.completion
+
+    with ThreadPoolExecutor(12) as pool:
+        results = list(pool.map(client, range(48)))
+    for i, (prompt, done) in enumerate(results):
+        assert i % 5 == 0 or i % 11 == 0 or done.completion_tokens == 5 + i % 30
+        assert_greedy(name, prompt, done.token_ids)
+    assert_idle_without_leaks(llm)
+
+
+@pytest.mark.parametrize(
+    ("processor", "error"),
+    [
+        (lambda llm, logits: 1 / 0, ZeroDivisionError),
+        (lambda llm, logits: logits[:5], ValueError),
+        (lambda llm, logits: logits * np.nan, ValueError),
+        (lambda llm, logits: llm.generate([5]), gg.Error),
+    ],
+)
+def test_a_failing_request_disturbs_no_other(processor, error):
+    llm = gg.LLM(model("llama"))
+    bad = llm.stream([5, 6], logits_processors=[lambda ids, logits: processor(llm, logits)])
+    assert_greedy("llama", [7, 8], llm.generate([7, 8], max_tokens=6, **GREEDY).token_ids)
+    with pytest.raises(error):
+        next(bad)
+    assert_idle_without_leaks(llm)
+
+
+def test_closing_from_another_thread_ends_a_waiting_reader():
+    llm, started = gg.LLM(model("llama"), n_ctx=100_000), threading.Event()
+    silent = {"logit_bias": {1: 100}, "logits_processors": [lambda ids, logits: started.set()]}  # BOS has no text
+    stream = llm.stream([5], **silent, **GREEDY)
+    with ThreadPoolExecutor(1) as pool:
+        reader = pool.submit(list, stream)
+        started.wait()
+        stream.close()
+        assert reader.result() == []
+    assert stream.completion.finish_reason == "cancelled"
+    assert_idle_without_leaks(llm)
+
+
+def test_a_dropped_stream_stops_running(passes):
+    llm = gg.LLM(model("llama"))
+    next(llm.stream([5, 6], **GREEDY))
+    passes.clear()
+    llm.generate([7], max_tokens=2, **GREEDY)
+    assert passes == [[1], [1]]
+    assert_idle_without_leaks(llm)
+
+
+@each_cache
+def test_ctrl_c_ends_only_the_interrupted_request_and_keeps_its_work(name, interrupt):
+    llm, prompt = gg.LLM(model(name), n_ubatch=16), random_tokens(40, 0)
+    other, stream = llm.stream([5, 6], max_tokens=20, **GREEDY), llm.stream(prompt, **GREEDY)
+    interrupt(8)
+    with pytest.raises(KeyboardInterrupt):
+        list(stream)
+    assert (stream.completion.finish_reason, stream.completion.completion_tokens) == ("cancelled", 5)
+    list(other)
+    assert_greedy(name, [5, 6], other.completion.token_ids)
+    assert llm.generate(prompt + stream.completion.token_ids, max_tokens=1).cached_tokens == 44
+    assert_idle_without_leaks(llm)
+
+
+def test_clearing_the_cache_under_a_running_request_only_costs_time():
+    llm = gg.LLM(model("gemma3"))
+    stream = llm.stream([5, 6, 7], max_tokens=20, **GREEDY)
+    next(stream)
+    llm.context.cache.clear()
+    list(stream)
+    assert_greedy("gemma3", [5, 6, 7], stream.completion.token_ids)
