@@ -14,8 +14,6 @@ from numpy.typing import NDArray
 from pyggml.kv.cells import CellTable
 from pyggml.kv.store import MAX_POSITION, Store
 
-_MARKS = string.digits + string.ascii_letters
-
 
 def sequence_number(seq: int) -> int:
     """The caller's number for a sequence, checked."""
@@ -114,7 +112,7 @@ class Cache:
                 store.remove(other)
 
     def clear(self) -> None:
-        """Removes all sequences."""
+        """Removes all sequences, and zeroes the cells that were used."""
         with self._locked() as store:
             store.clear()
 
@@ -122,8 +120,8 @@ class Cache:
         with self._store.lock:
             store, lines = self._store, []
             numbers = sorted(store.full.sequences)
-            unused = (mark for i, mark in enumerate(_MARKS) if i > 9 or i not in numbers)
-            marks = {seq: str(seq) if seq < 10 else next(unused, "?") for seq in numbers}
+            letters = iter(string.ascii_letters)
+            marks = {seq: str(seq) if seq < 10 else next(letters, "?") for seq in numbers}
             for table in store.tables.values():
                 n_kv, kind = table.n_kv(store.n_pad), f"window {table.window}" if table.window else "cells"
                 cells = np.full(n_kv, ".")

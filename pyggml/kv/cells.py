@@ -34,6 +34,7 @@ class CellTable:
         self._taken = bytearray(size)  # `owners > 0`, in a form that is quick to search
         self.n_used = 0
         self.end = 0  # the last used cell, plus one
+        self.reach = 0  # the greatest `end` before it last shrank
 
     def cells(self, seq: int) -> Integers:
         """A sequence's cells in position order, as a new array."""
@@ -84,6 +85,7 @@ class CellTable:
         self._count(self.size)
 
     def _count(self, end: int) -> None:
+        self.reach = max(self.reach, self.end)
         self._taken[:end] = (self.owners[:end] > 0).tobytes()
         self.n_used, self.end = self._taken.count(1, 0, end), self._taken.rfind(1, 0, end) + 1
 

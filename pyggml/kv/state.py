@@ -103,9 +103,7 @@ def restore(store: Store, path: Path, model: str) -> str:
     for seq in sequences:
         number = seq if seq < FIRST_OWN_SEQUENCE else store.new_sequence()
         store.assign(number, {t: np.searchsorted(used[w], saved[w].cells(seq)) for w, t in store.tables.items()})
-        if seq >= FIRST_OWN_SEQUENCE:  # the requests are gone, but their cells can serve the next ones
-            store.remember(number)
-            store.remove(number)
+    store.release_all()  # the requests are gone, but their cells can serve the next ones
     return note
 
 

@@ -75,8 +75,8 @@ class Store:
 
     def close(self) -> None:
         """Lets the buffers go."""
-        self.clear()
         self.layers, self.closed = [], True
+        self.clear()
 
     def new_sequence(self) -> int:
         """A number that no sequence has had."""
@@ -134,8 +134,7 @@ class Store:
 
     def roll_back(self, starts: Mapping[int, int]) -> None:
         """Undoes appends that began at these positions. A sequence whose window was recycled since is emptied."""
-        for table in self.tables.values():
-            table.recount()
+        self._repair()
         for seq, start in starts.items():
             try:
                 self.remove(seq, start)
@@ -156,11 +155,16 @@ class Store:
         self.assign(dst, cells)
 
     def clear(self) -> None:
-        """Removes every sequence."""
+        """Removes every sequence. Their rows are zeroed, because a NaN in a free cell would survive an added mask."""
         self.prefixes = PrefixTree()
         for table in self.tables.values():
             table.sequences.clear()
             table.recount()
+        for layer in self.layers:
+            for rows in layer.rows().values():
+                rows[: self.tables[layer.layout.window].reach] = 0
+        for table in self.tables.values():
+            table.reach = 0
 
     def assign(self, seq: int, cells: Mapping[CellTable, Integers]) -> None:
         """Replaces the sequence's cells in every table."""
@@ -176,12 +180,19 @@ class Store:
             self.prefixes.discard(seq)
             yield
         except BaseException:
-            for gone in (seq, *self.prefixes.stored):
-                for table in self.tables.values():
-                    table.sequences.pop(gone, None)
-            self.prefixes = PrefixTree()
-            self.roll_back({})
+            for table in self.tables.values():
+                table.sequences.pop(seq, None)
+            self._repair()
             raise
+
+    def _repair(self) -> None:
+        """Derives the counts and the tree anew, after an interruption."""
+        stored, self.prefixes = self.prefixes.stored, PrefixTree()
+        for seq, tokens in stored.items():
+            if seq in self.full.sequences:
+                self.prefixes.add(seq, tokens)
+        for table in self.tables.values():
+            table.recount()
 
     def _check_windows(self, seq: int, positions: Mapping[CellTable, Integers]) -> None:
         """Refuses to leave the sequence with these positions if its next token would see a recycled cell."""
@@ -245,9 +256,9 @@ class Store:
 
     # Stored prefixes
 
-    def remember(self, seq: int, length: int | None = None) -> int | None:
-        """Keeps the sequence's first tokens for reuse, under a new number, which it gives."""
-        cells = self.full.cells(seq)[:length]
+    def remember(self, seq: int) -> int | None:
+        """Keeps a copy of the sequence for reuse, if it can serve as a prefix, and gives the copy's number."""
+        cells = self.full.cells(seq)
         tokens = self.full.tokens[cells]
         if not len(cells) or tokens.min() == NO_TOKEN or self.full.positions[cells[-1]] != len(cells) - 1:
             return None
@@ -257,16 +268,28 @@ class Store:
                     self.prefixes.touch(other)
                     return None
         kept = self.new_sequence()
-        self.copy(seq, kept, 0, len(cells))
+        self.copy(seq, kept)
         # A longer sequence serves for its own prefixes, except that each of those holds on to a window of its own.
         for other in self.prefixes.prefixes_of(tokens):
             if not self.recycling or len(self.prefixes.stored[other]) == len(tokens):
                 self.remove(other)
-        with self._changing(kept):
-            self.prefixes.add(kept, tokens)
+        self.prefixes.add(kept, tokens)
         if len(self.prefixes.stored) > MAX_STORED_PREFIXES:
             self.remove(next(iter(self.prefixes.stored)))
         return kept
+
+    def release(self, seq: int) -> None:
+        """Turns the sequence into a stored prefix, which gives way when others need the room."""
+        self.remember(seq)
+        self.remove(seq)
+
+    def release_all(self) -> None:
+        """Releases all the runtime's own sequences, even those that an interruption has left behind."""
+        self._repair()
+        for seq in [
+            seq for seq in self.full.sequences if seq >= FIRST_OWN_SEQUENCE and seq not in self.prefixes.stored
+        ]:
+            self.release(seq)
 
     def reuse(self, tokens: Integers, seq: int) -> int:
         """Gives an empty sequence the longest stored prefix of `tokens` whose window is whole; returns its length."""

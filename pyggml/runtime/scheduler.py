@@ -90,7 +90,12 @@ class Scheduler:
                     return
                 self._turn = me
             with self._store.lock:
-                work()
+                try:
+                    work()
+                except BaseException:  # such as Ctrl-C, which is no reason to fail other threads' requests
+                    self._store.release_all()
+                    self._suspend(len(self._running))
+                    raise
         finally:
             if self._turn == me or urgent:
                 with self._mutex:
@@ -102,16 +107,12 @@ class Scheduler:
 
     def _step(self) -> None:
         self._store.check_open()
-        try:
-            if self._arrived or self._review_due or not self._running:
-                self._review_due = False
-                self._end_cancelled()
-                self._admit()
-            if self._running:
-                self._advance()
-        except BaseException:  # such as Ctrl-C, which is no reason to fail other threads' requests
-            self._suspend(len(self._running))
-            raise
+        if self._arrived or self._review_due or not self._running:
+            self._review_due = False
+            self._end_cancelled()
+            self._admit()
+        if self._running:
+            self._advance()
 
     def _take_arrivals(self) -> None:
         while self._arrived:
@@ -203,22 +204,17 @@ class Scheduler:
             self._store.remove(earlier)
         self._review_due = True
 
-    def _release(self, request: Request) -> None:
-        """Turns its cells into a stored prefix, which gives way when others need the room."""
-        self._store.remember(request.seq)
-        self._store.remove(request.seq)
-
     def _suspend(self, n: int) -> None:
         """Sends the newest `n` running requests back to the front of the queue."""
         for request in self._running[::-1][:n]:
-            self._release(request)
+            self._store.release(request.seq)
             if request not in self._waiting:
                 self._waiting.insert(0, request)
             self._running.remove(request)
 
     def _end(self, request: Request, ending: FinishReason | Exception) -> None:
         request.cancelled = self._review_due = True  # so that the next step finishes this if it is interrupted
-        self._release(request)
+        self._store.release(request.seq)
         if isinstance(ending, Exception):
             request.outcome = ending
         elif request.outcome is None:

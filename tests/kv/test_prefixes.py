@@ -1,5 +1,3 @@
-import os
-
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -18,7 +16,9 @@ def test_the_tree_agrees_with_a_plain_search(toggled, query):
             tree.discard(stored.pop(tokens))
         else:
             tree.add(stored.setdefault(tokens, seq), np.array(tokens))
-        common = {seq: len(os.path.commonprefix([tokens, query])) for tokens, seq in stored.items()}
+        common = {
+            seq: sum(tokens[: i + 1] == query[: i + 1] for i in range(len(tokens))) for tokens, seq in stored.items()
+        }
         found = list(tree.matches(np.array(query)))
         assert sorted(found) == sorted((seq, n) for seq, n in common.items() if n)
         assert [n for _, n in found] == sorted((n for _, n in found), reverse=True)

@@ -8,6 +8,7 @@ import pytest
 import pyggml as gg
 from tests.formats.files import checkpoint_copy, edit_json
 from tests.runtime.reference import (
+    EXACT,
     ONE_OF_EACH_CACHE,
     assert_greedy,
     expected,
@@ -186,7 +187,7 @@ def test_the_same_prompt_twice_evaluates_only_its_last_token(name, passes):
 @each_cache
 @pytest.mark.parametrize("retokenized", [False, True])
 def test_each_turn_of_a_chat_builds_on_the_last(name, retokenized):
-    llm, history, reusable = gg.LLM(model(name), n_ubatch=16), [], 0
+    llm, history, reusable = gg.LLM(model(name), n_ubatch=16, **EXACT), [], 0
     for turn in range(6):
         history = history + random_tokens(25, turn)
         done = llm.generate(history, max_tokens=90, **GREEDY)

@@ -50,7 +50,7 @@ def test_sampling_state_belongs_to_the_request():
 
 @each_cache
 def test_requests_that_outgrow_the_cache_are_suspended_and_resumed(name, passes):
-    llm, prompts = gg.LLM(model(name), n_ctx=120, n_ubatch=16), [random_tokens(10, seed) for seed in range(4)]
+    llm, prompts = gg.LLM(model(name), n_ctx=120, n_ubatch=16, **EXACT), [random_tokens(10, seed) for seed in range(4)]
     answers = llm.generate_batch(prompts, max_tokens=70, **GREEDY)
     assert max(map(len, passes)) == 4
     for prompt, done in zip(prompts, answers, strict=True):
@@ -61,7 +61,7 @@ def test_requests_that_outgrow_the_cache_are_suspended_and_resumed(name, passes)
 
 @each_cache
 def test_many_threads_on_a_small_cache_get_their_own_answers(name):
-    llm = gg.LLM(model(name), n_ctx=200, n_ubatch=32)
+    llm = gg.LLM(model(name), n_ctx=200, n_ubatch=32, **EXACT)
 
     def client(i):
         prompt = random_tokens(30, i % 3) + random_tokens(1 + i % 40, i)
@@ -77,7 +77,7 @@ def test_many_threads_on_a_small_cache_get_their_own_answers(name):
         results = list(pool.map(client, range(48)))
     for i, (prompt, done) in enumerate(results):
         assert i % 5 == 0 or i % 11 == 0 or done.completion_tokens == 5 + i % 30
-        assert_greedy(name, prompt, done.token_ids)
+        assert_greedy(name, prompt, done.token_ids + [2] * (done.finish_reason == "stop"))
     assert_idle_without_leaks(llm)
 
 
