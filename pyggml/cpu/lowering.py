@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from pyggml.cpu.fusion import fuse
-from pyggml.cpu.kernels import attention, copies, elementwise, matmul, ranking, rope, rows
+from pyggml.cpu.kernels import attention, copies, custom, elementwise, matmul, ranking, rope, rows
 from pyggml.cpu.plan import Plan
 from pyggml.graph.ops.copies import WRITE_OPS
 from pyggml.graph.ops.views import VIEW_OPS
@@ -16,7 +16,14 @@ Lowering = Callable[[Plan, Tensor], None]
 
 # These compute in F32, and are given an F32 result whatever the node's type.
 _ARITHMETIC: dict[str, Lowering] = {**elementwise.OPS, **rows.OPS, **rope.OPS}
-_LOWERINGS: dict[str, Lowering] = {**_ARITHMETIC, **copies.OPS, **ranking.OPS, **matmul.OPS, **attention.OPS}
+_LOWERINGS: dict[str, Lowering] = {
+    **_ARITHMETIC,
+    **copies.OPS,
+    **ranking.OPS,
+    **matmul.OPS,
+    **attention.OPS,
+    **custom.OPS,
+}
 
 
 def lower(nodes: Sequence[Tensor], outputs: Sequence[Tensor], n_threads: int) -> Plan:

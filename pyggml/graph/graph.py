@@ -10,8 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyggml.errors import Error
+from pyggml.graph import printing
 from pyggml.graph.cores import default_threads
 from pyggml.graph.order import depth_first
+from pyggml.graph.profile import Profile
 from pyggml.graph.storage import Arena, Bytes, Storage
 from pyggml.graph.tensor import Tensor, check_types, describe, elements
 from pyggml.graph.types import BF16, F32, TYPES
@@ -36,6 +38,7 @@ class Graph:
         self._seen: set[Tensor] = set()
         self._arena = arena or Arena()
         self._program: Program | None = None
+        self._last_run: Program | None = None  # that one, or a copy with probes in it
         self._lock = threading.RLock()
         self.expand(*outputs)
 
@@ -45,20 +48,49 @@ class Graph:
         with self._lock:
             self.nodes += depth_first(outputs, self._seen)
             self.outputs += outputs
-            self._program = None
+            self._program = self._last_run = None
         return self
 
-    def compute(self, n_threads: int | None = None) -> Graph:
-        """Runs the nodes on the leaves' present values, by default on one thread for each core that we may use."""
+    def compute(self, n_threads: int | None = None, *, check_nan: bool = False) -> Graph:
+        """Runs the nodes on the leaves' present values, by default on one thread for each core that we may use.
+
+        `check_nan` runs them slowly, one by one, and raises an `Error` that names the first whose result holds NaN.
+        """
         with self._lock:
-            self._planned(n_threads).run()
+            if check_nan:
+                from pyggml.cpu.watch import checking
+
+                self._last_run = checking(self.nodes, self.outputs, self._arena, _thread_count(n_threads))
+            else:
+                self._last_run = self._planned(n_threads)
+            self._last_run.run()
         return self
+
+    def profile(self, n_threads: int | None = None, *, n_runs: int = 5) -> Profile:
+        """Computes `n_runs` times, a node at a time, and gives the median times by node and by op. Print them."""
+        from pyggml.cpu.watch import timed
+
+        if n_runs < 1:
+            raise ValueError(f"n_runs must be positive, not {n_runs}")
+        with self._lock:
+            self._last_run, measured = timed(self._planned(n_threads), self.outputs, self._arena, n_runs)
+            return Profile(measured, {node: number for number, node in enumerate(self.nodes)})
+
+    def to_dot(self) -> str:
+        """The graph in Graphviz's language. A notebook shows it as a picture."""
+        return printing.dot(self.nodes, self.outputs)
+
+    def __repr__(self) -> str:
+        return f"<Graph of {len(self.nodes)} nodes; print it to see them>"
+
+    def __str__(self) -> str:
+        """A table of the nodes, and the arena's size, for which the graph is planned."""
+        with self._lock:
+            return printing.graph_text(self.nodes, self.outputs, (self._program or self._planned(None)).arena_size)
 
     def _planned(self, n_threads: int | None) -> Program:
-        n_threads = default_threads() if n_threads is None else operator.index(n_threads)
+        n_threads = _thread_count(n_threads)
         if self._program is None or self._program.plan.n_threads != n_threads:
-            if not 1 <= n_threads <= MAX_THREADS:
-                raise ValueError(f"n_threads must be 1 to {MAX_THREADS}, not {n_threads}")
             from pyggml.cpu.compile import compile_graph
 
             self._program = compile_graph(self.nodes, self.outputs, self._arena, n_threads)
@@ -69,9 +101,9 @@ class Graph:
         check_types("Graph", TYPES, output)
         if output not in self.outputs:
             raise KeyError(f"{describe(output)} is not an output of this graph; add it with expand")
-        if self._program is None or not self._program.has_results:
+        if self._last_run is None or not self._last_run.has_results:
             raise Error(f"{describe(output)} has no result at present; call compute first")
-        return self._program.memory(output)
+        return self._last_run.memory(output)
 
     def __getitem__(self, output: Tensor) -> NDArray[Any]:
         """An output's last result, as a new array. BF16 and block formats come as float32."""
@@ -85,3 +117,10 @@ class Graph:
             return (values.astype(np.float32, order="C") if output.type is BF16 else values.copy()).reshape(
                 output.shape
             )
+
+
+def _thread_count(n_threads: int | None) -> int:
+    n_threads = default_threads() if n_threads is None else operator.index(n_threads)
+    if not 1 <= n_threads <= MAX_THREADS:
+        raise ValueError(f"n_threads must be 1 to {MAX_THREADS}, not {n_threads}")
+    return n_threads

@@ -128,7 +128,14 @@ class Tensor:
         return np.asarray(self.numpy(), dtype)
 
     def __repr__(self) -> str:
-        return f"<{describe(self)}, nb {list(self.nb)}, {self.op}>"
+        return printing.tensor_text(self)
+
+    def byte_offsets(self) -> NDArray[np.int64]:
+        """Where each element, or each block of a block format, lies in the memory of `base`. It has this `shape`."""
+        counts = (self.ne[0] // self.type.block_size, *self.ne[1:])
+        indices = np.indices(counts[::-1], np.int64, sparse=True)
+        offsets = np.asarray(sum(index * stride for index, stride in zip(indices, self.nb[::-1], strict=True)))
+        return self.offset + offsets.reshape(*self.shape[:-1], counts[0])
 
     def view_1d(self, ne0: int, offset: int = 0) -> Tensor:
         """See `pyggml.view_1d`."""
@@ -274,4 +281,4 @@ def elements(tensor: Tensor, memory: Bytes) -> NDArray[Any]:
 
 
 # Tensor's methods are shorthands for these modules, which in turn need the class.
-from pyggml.graph import graph, leaves, ops  # noqa: E402
+from pyggml.graph import graph, leaves, ops, printing  # noqa: E402

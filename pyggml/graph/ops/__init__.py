@@ -28,6 +28,7 @@ from pyggml.graph.ops.copies import (
     repeat_4d,
     set_rows,
 )
+from pyggml.graph.ops.custom import N_TASKS_MAX, custom_4d, map_custom1, map_custom2, map_custom3
 from pyggml.graph.ops.elementwise import (
     abs,
     add,
@@ -97,6 +98,7 @@ from pyggml.graph.ops.views import (
 )
 
 __all__ = [
+    "N_TASKS_MAX",
     "ROPE_TYPE_NEOX",
     "ROPE_TYPE_NORMAL",
     "SORT_ORDER_ASC",
@@ -116,6 +118,7 @@ __all__ = [
     "cont_4d",
     "cos",
     "cpy",
+    "custom_4d",
     "diag_mask_inf",
     "div",
     "exp",
@@ -136,6 +139,9 @@ __all__ = [
     "get_rows",
     "l2_norm",
     "log",
+    "map_custom1",
+    "map_custom2",
+    "map_custom3",
     "mean",
     "mul",
     "mul_mat",

@@ -1,0 +1,108 @@
+"""Ops whose arithmetic is the user's: a NumPy function, a Numba function or a C function."""
+
+from __future__ import annotations
+
+import enum
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from pyggml.graph.tensor import Tensor, check_types, mismatch, sizes
+from pyggml.graph.types import ENCODABLE, INTEGERS, TYPES, Type, as_type
+
+N_TASKS_MAX = -1
+MAX_SOURCES = 10  # as many as a `struct ggml_tensor` has room for
+
+Function = Callable[..., Any]
+
+
+class Language(enum.Enum):
+    NUMPY = enum.auto()
+    NUMBA = enum.auto()
+    C = enum.auto()
+
+
+class Custom(NamedTuple):
+    """The parameters of a custom node."""
+
+    function: Any
+    language: Language
+    n_tasks: int
+    userdata: Any
+
+
+def _language(op: str, fun: Any, n_c_parameters: int, userdata: Any) -> Language:
+    """Whoever has made a Numba or cffi function has imported that library, so this need not."""
+    numba, cffi = sys.modules.get("numba"), sys.modules.get("_cffi_backend")
+    if numba and isinstance(fun, numba.core.dispatcher.Dispatcher):
+        if not (userdata is None or isinstance(userdata, int | float)):
+            raise TypeError(f"{op}: a Numba function's userdata is an int or a float; give it arrays as operands")
+        return Language.NUMBA
+    if cffi and isinstance(fun, cffi.FFI.CData):
+        signature = cffi.typeof(fun)
+        if signature.kind != "function" or len(signature.args) != n_c_parameters or not fun:
+            raise TypeError(f"{op} takes a C function of {n_c_parameters} parameters, as in ggml, not {fun!r}")
+        if not (userdata is None or isinstance(userdata, cffi.FFI.CData)):
+            raise TypeError(f"{op}: a C function's userdata is a cffi pointer, not {type(userdata).__name__}")
+        return Language.C
+    if not callable(fun):
+        raise TypeError(f"{op} takes a NumPy, Numba or cffi function, not {type(fun).__name__}")
+    return Language.NUMPY
+
+
+def _custom(op: str, like: Tensor, sources: tuple[Tensor, ...], fun: Function, n_tasks: int, userdata: Any) -> Tensor:
+    check_types(op, TYPES, *sources)
+    fun = getattr(fun, "cffi", fun)  # a `numba.cfunc` is a C function
+    language = _language(op, fun, 4 + len(sources) * (op != "custom"), userdata)
+    if language is not Language.C and like.type not in ENCODABLE + INTEGERS:
+        raise mismatch(op, f"the result would be {like.type}, which can only be read, so cast to F32 first", like)
+    n_tasks = operator.index(n_tasks)
+    if n_tasks < 1 and n_tasks != N_TASKS_MAX:
+        raise ValueError(f"{op}: n_tasks must be positive or N_TASKS_MAX, not {n_tasks}")
+    return Tensor(like.type, like.ne, op, sources, Custom(fun, language, n_tasks, userdata))
+
+
+def map_custom1(a: Tensor, fun: Function, n_tasks: int = N_TASKS_MAX, userdata: Any = None) -> Tensor:
+    """`fun` applied to `a`; same shape and type.
+
+    A plain function `fun(a)` takes an array and returns one. A Numba function `fun(dst, a, ith, nth)` takes 4-D
+    arrays and fills part `ith` of `nth` of `dst`, on the graph's threads. Either gets any `userdata` as one more
+    argument. A cffi function pointer has ggml's signature. `nth` is the number of threads, or `n_tasks` if less.
+    """
+    return _custom("map_custom1", a, (a,), fun, n_tasks, userdata)
+
+
+def map_custom2(a: Tensor, b: Tensor, fun: Function, n_tasks: int = N_TASKS_MAX, userdata: Any = None) -> Tensor:
+    """As `map_custom1`, with `fun(a, b)` or `fun(dst, a, b, ith, nth)`; the shape and type of `a`."""
+    return _custom("map_custom2", a, (a, b), fun, n_tasks, userdata)
+
+
+def map_custom3(
+    a: Tensor, b: Tensor, c: Tensor, fun: Function, n_tasks: int = N_TASKS_MAX, userdata: Any = None
+) -> Tensor:
+    """As `map_custom1`, with `fun(a, b, c)` or `fun(dst, a, b, c, ith, nth)`; the shape and type of `a`."""
+    return _custom("map_custom3", a, (a, b, c), fun, n_tasks, userdata)
+
+
+def custom_4d(
+    type: Type | str,
+    ne0: int,
+    ne1: int,
+    ne2: int,
+    ne3: int,
+    args: Sequence[Tensor],
+    fun: Function,
+    n_tasks: int = N_TASKS_MAX,
+    userdata: Any = None,
+) -> Tensor:
+    """As `map_custom1`, with `fun(*args)` or `fun(dst, *args, ith, nth)`, for a result of `[ne0, ne1, ne2, ne3]`.
+
+    `args` holds up to 10 tensors. A C function finds them in `dst->src`.
+    """
+    type, sources = as_type(type), tuple(args)
+    if len(sources) > MAX_SOURCES:
+        raise ValueError(f"custom_4d takes up to {MAX_SOURCES} tensors, not {len(sources)}")
+    return _custom(
+        "custom", Tensor(type, sizes("custom_4d", type, (ne0, ne1, ne2, ne3))), sources, fun, n_tasks, userdata
+    )
