@@ -75,8 +75,8 @@ class Sampling:
 
 
 def _template(given: str) -> str:
-    if os.path.isfile(os.path.expanduser(given)):
-        return read_input(Path(given)) + "\n"  # Jinja drops one last line end itself
-    if "{{" not in given and "{%" not in given:
+    # Jinja drops one last line end itself.
+    text = read_input(Path(given)) + "\n" if os.path.isfile(os.path.expanduser(given)) else given
+    if "{{" not in text and "{%" not in text:
         raise ValueError(f"--chat-template takes Jinja text or a file of it, and {given!r} is neither")
-    return given
+    return text

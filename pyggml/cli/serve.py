@@ -35,7 +35,8 @@ def serve(
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if is_v6 else socket.AF_INET)
     except OSError as error:
-        raise gg.Error(f"cannot listen on {host}:{port}: {error.strerror}; choose another --host or --port") from error
+        reason = str(error.strerror).partition(" (")[0]
+        raise gg.Error(f"cannot listen on {host}:{port}: {reason}; choose another --host or --port") from error
     with listener, gg.LLM(options.load(source, chat_template), n_seq_max=parallel, **options.context) as llm:
         llm.generate("Hello", max_tokens=2)  # compiles and packs now, so that the first client does not wait
         llm.forget()
