@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,7 +31,7 @@ class CellTable:
         self.positions, self.tokens, self.owners = (
             np.frombuffer(column, np.int64) for column in (self._positions, self._tokens, self._owners)
         )
-        self._taken = bytearray(size)  # `owners > 0`, in a form that is quick to search
+        self._holes = array("q")  # the free cells below `end`, lowest last
         self.n_used = 0
         self.end = 0  # the last used cell, plus one
         self.reach = 0  # the greatest `end` before it last shrank
@@ -47,21 +47,22 @@ class CellTable:
 
     def n_kv(self, n_pad: int) -> int:
         """How many cells attention looks at: all up to the last used one, padded so that graphs can be reused."""
-        return min(self.size, max(1, -(-self.end // n_pad)) * n_pad)
+        padded = (self.end + n_pad - 1) // n_pad * n_pad or n_pad
+        return padded if padded < self.size else self.size
 
-    def append(self, seq: int, position: int, tokens: Iterable[int]) -> array[int]:
-        """Gives the tokens the lowest free cells, and positions from `position` on. The caller has made room."""
-        new, cell = array("q"), -1
-        for token in tokens:
-            cell = self._taken.index(0, cell + 1)
-            self._taken[cell] = self._owners[cell] = 1
-            self._positions[cell], self._tokens[cell] = position, token
-            position += 1
-            new.append(cell)
-        self.n_used += len(new)
-        self.end = max(self.end, cell + 1)
-        self.sequences.setdefault(seq, array("q")).extend(new)
-        return new
+    def append(self, seq: int, position: int, token: int) -> int:
+        """Gives a token the lowest free cell, and returns that. The caller has made room."""
+        if self.n_used == self.end:
+            cell = self.end
+            self.end += 1
+        else:
+            cell = self._holes.pop()
+        self.n_used += 1
+        self._owners[cell], self._positions[cell], self._tokens[cell] = 1, position, token
+        if seq not in self.sequences:
+            self.sequences[seq] = array("q")
+        self.sequences[seq].append(cell)
+        return cell
 
     def free_cells(self, n: int) -> Integers:
         """The lowest `n` cells that nobody owns."""
@@ -86,24 +87,27 @@ class CellTable:
 
     def _count(self, end: int) -> None:
         self.reach = max(self.reach, self.end)
-        self._taken[:end] = (self.owners[:end] > 0).tobytes()
-        self.n_used, self.end = self._taken.count(1, 0, end), self._taken.rfind(1, 0, end) + 1
+        used = np.flatnonzero(self.owners[:end])
+        self.n_used, self.end = len(used), int(used[-1]) + 1 if len(used) else 0
+        self._holes = array("q", np.flatnonzero(self.owners[: self.end] == 0)[::-1].tobytes())
 
-    def fill_mask(self, mask: NDArray[np.float32], seq: int) -> None:
-        """Fills `(n_tokens, n_kv)` for the sequence's last tokens: 0 for a cell that the token sees, else -inf."""
-        cells, n_tokens, first_row = self.sequences[seq], len(mask), mask[0]
+    def fill_mask(self, mask: NDArray[np.float32], seq: int, n_kv: int) -> None:
+        """Fills a row of `n_kv` for each of the sequence's last tokens: 0 for a cell that it sees, else -inf."""
+        cells, n_tokens = self.sequences[seq], len(mask) // n_kv
         if self.window:
             cells = cells[self._window_start(cells, self._positions[cells[-n_tokens]]) :]
+        first_row = mask if n_tokens == 1 else mask[:n_kv]
         first_row.fill(MASKED)
-        first_row[cells] = 0
+        first_row[cells] = 0.0
         if n_tokens > 1:
             # All rows are alike, except at the new cells and at the old ones that the window slides past.
-            mask[1:] = first_row
+            rows = mask.reshape(n_tokens, n_kv)
+            rows[1:] = first_row
             n_passed = self._window_start(cells, self._positions[cells[-1]]) if self.window else 0
             edges = np.array(cells[: min(n_passed, len(cells) - n_tokens)] + cells[-n_tokens:])
             distance = self.positions[cells[-n_tokens:]][:, None] - self.positions[edges]
             seen = (distance >= 0) & (distance < self.window) if self.window else distance >= 0
-            mask[:, edges] = np.where(seen, np.float32(0), np.float32(MASKED))
+            rows[:, edges] = np.where(seen, np.float32(0), np.float32(MASKED))
 
     def _window_start(self, cells: array[int], position: int) -> int:
         """The index of the first of `cells` that a token at `position` sees."""

@@ -1,9 +1,14 @@
-"""Runs tokens through a network: cuts them into micro-batches, fills the inputs, and reuses planned graphs."""
+"""Runs tokens through a network: cuts them into micro-batches, fills the inputs, and reuses planned graphs.
+
+A pass over the weights empties the CPU's caches, so each line here that runs at every step costs about a microsecond,
+and a NumPy call or a comprehension several. Hence the plain loops and the memoryviews.
+"""
 
 from __future__ import annotations
 
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +29,8 @@ MAX_PLANS = 12
 Floats = NDArray[np.float32]
 
 
-class Run(NamedTuple):
+@dataclass(slots=True)
+class Run:
     """Tokens to append to one sequence. The logits of the last `n_logits` are wanted."""
 
     seq: int
@@ -37,39 +43,51 @@ class Outputs(NamedTuple):
     """What a graph computes besides the cache's new rows."""
 
     logits: bool = True
-    n_best: int = 0  # the ids of this many largest logits of each row
+    n_best: int = 0  # this many of each row's largest logits, and their ids
     traced: tuple[str, ...] = ()
+
+
+class _Buffer:
+    """A flat leaf, and its `items` in place."""
+
+    def __init__(self, type: Type, n: int, name: str) -> None:
+        self.leaf = new_tensor(type, n, name=name)
+        self.array: NDArray[Any] = self.leaf.memory.view(type.dtype)
+        self.items: Any = self.leaf.memory.data.cast("q" if type is I64 else "i" if type is I32 else "f")
+
+    def first(self, n: int, n_rows: int = 1) -> Tensor:
+        """Its start, as `[n, n_rows]`."""
+        return self.leaf.view_2d(n, n_rows, n * self.leaf.nb[0])
 
 
 class Plan:
     """The graph for one shape of micro-batch. Its results last until the next one runs."""
 
-    def __init__(self, graph: Graph, logits: Tensor, best: Tensor | None, taps: Taps, masks: list[Floats]) -> None:
-        self.graph, self.traced, self.masks = graph, taps.tensors, masks
-        self._logits, self._best = logits, best
+    def __init__(self, logits: Tensor, outputs: Outputs, taps: Taps, writes: list[Tensor], arena: Arena) -> None:
+        self.graph, self.traced = Graph(arena=arena), taps.tensors
+        self._logits, self._n_best = logits, outputs.n_best
+        if outputs.logits:
+            self.graph.expand(logits)
+        if outputs.logits and outputs.n_best:
+            n_vocab, n_rows = logits.ne[:2]
+            ids = ops.top_k(logits, outputs.n_best)
+            values = ops.get_rows(logits.reshape(1, n_vocab, n_rows), ids)
+            self._ids, self._values = _Buffer(I32, ids.nelements, "best_ids"), _Buffer(F32, ids.nelements, "best")
+            self.graph.expand(ops.cpy(ids, self._ids.leaf), ops.cpy(values, self._values.leaf))
+        # With neither logits nor traces, the graph ends at the last block's writes to the cache.
+        self.graph.expand(*(taps.tensors[name] for name in outputs.traced), *writes)
 
     def logits(self) -> Floats:
         """`(n_logits, n_vocab)`, in place."""
         return self.graph.memory(self._logits).view(np.float32).reshape(self._logits.ne[1], -1)
 
-    def best(self, row: int) -> tuple[list[float], list[float]]:
-        """The ids and the logits of a row's best tokens, best first."""
-        assert self._best is not None
-        n = self._best.ne[0] // 2
-        values: list[Any] = self.graph.memory(self._best).data.cast("f")[2 * n * row : 2 * n * (row + 1)].tolist()
-        return values[:n], values[n:]
+    def best(self, row: int) -> tuple[Sequence[int], Sequence[float]]:
+        """The ids and the logits of a row's best tokens, best first, in place."""
+        span = slice(row * self._n_best, (row + 1) * self._n_best)
+        return self._ids.items[span], self._values.items[span]
 
 
 Collector = Callable[[Plan, Sequence[Run]], None]
-
-
-class _Input:
-    """A leaf that every plan views the start of, and a quick way to write to it."""
-
-    def __init__(self, type: Type, n: int, name: str) -> None:
-        self.leaf = new_tensor(type, n, name=name)
-        self.array: NDArray[Any] = self.leaf.memory.view(type.dtype)
-        self.items = self.leaf.memory.data.cast("q" if type is I64 else "i")
 
 
 class Decoder:
@@ -82,37 +100,40 @@ class Decoder:
         self._arena = Arena()
         self._plans: dict[object, Plan] = {}  # least recently used first
 
+        # Every plan views the start of the same inputs. They take memory only as far as they are written.
         n = self.n_ubatch
-        self._tokens, self._positions = _Input(I32, n, "inp_tokens"), _Input(I32, n, "inp_pos")
-        self._wanted = _Input(I32, n, "inp_out_ids")
-        self._embeddings = _Input(F32, n * network.n_embd, "inp_embeddings")
-        self._tables = list(store.tables.values())
-        self._cells = [_Input(I64, n, "inp_cells") for _ in self._tables]
-        self._masks = [_Input(F32, n * table.size, "kq_mask") for table in self._tables]  # pages cost only when used
+        self._tokens, self._positions = _Buffer(I32, n, "inp_tokens"), _Buffer(I32, n, "inp_pos")
+        self._wanted = _Buffer(I32, n, "inp_out_ids")
+        self._embeddings = _Buffer(F32, n * network.n_embd, "inp_embeddings")
+        self._tables = [
+            (table, _Buffer(I64, n, "inp_cells"), _Buffer(F32, n * table.size, "kq_mask"))
+            for table in store.tables.values()
+        ]
 
     def set_hooks(self, hooks: Mapping[str, Sequence[Hook]]) -> None:
         """Replaces the hooks, if a graph can be built with them."""
         self.sample_graph(hooks)
-        self._hooks = hooks
         self._plans.clear()
+        self._hooks = hooks
         self.store.forget()
 
     def sample_graph(self, hooks: Mapping[str, Sequence[Hook]]) -> dict[str, Tensor]:
         """Every named tensor of a graph for two tokens, which is built but not run."""
-        taps, n_kv = Taps(hooks, ()), [table.n_kv(self.store.n_pad) for table in self._tables]
-        cells, masks = [new_tensor(I64, 2) for _ in n_kv], [new_tensor(F16, n, 2) for n in n_kv]
-        step = Step(new_tensor(I32, 2), self._layer_caches(cells, masks, False, taps, []), None, taps)
+        taps = Taps(hooks, ())
+        inputs = {
+            t.window: (new_tensor(I64, 2), new_tensor(F16, t.n_kv(self.store.n_pad), 2)) for t, *_ in self._tables
+        }
+        step = Step(new_tensor(I32, 2), self._layer_caches(inputs, False, taps, []), None, taps)
         self.network(new_tensor(F32, self.network.n_embd, 2), step)
         return taps.tensors
 
     def decode(self, runs: Sequence[Run], outputs: Outputs, collect: Collector | None = None) -> Plan:
         """Appends the runs, wholly or not at all. Calls `collect` after each micro-batch; gives the last plan."""
-        store = self.store
-        n_tokens, starts = 0, {}
+        store, n_tokens, starts = self.store, 0, {}
         for run in runs:
             n_tokens += len(run.tokens)
             starts[run.seq] = store.full.next_position(run.seq)
-        batches = [runs] if n_tokens <= self.n_ubatch else list(_micro_batches(runs, self.n_ubatch))
+        batches = (runs,) if n_tokens <= self.n_ubatch else tuple(_micro_batches(runs, self.n_ubatch))
         if store.recycling or store.full.n_used + n_tokens > store.full.size:
             store.reserve([{run.seq: len(run.tokens) for run in batch} for batch in batches], n_tokens)
         try:
@@ -126,96 +147,78 @@ class Decoder:
         return plan
 
     def _compute(self, runs: Sequence[Run], outputs: Outputs) -> Plan:
-        store, tables = self.store, self._tables
+        store = self.store
         for table in store.recycling:
             table.recycle(sum(len(run.tokens) for run in runs), store.next_positions())
 
-        start = n_logits = 0
-        for seq, tokens, n_wanted, embeddings in runs:
-            end, position = start + len(tokens), store.full.next_position(seq)
-            for table, cells in zip(tables, self._cells, strict=True):
-                cells.items[start:end] = table.append(seq, position, tokens)
-            self._tokens.items[start:end] = tokens
-            for row in range(start, end):
-                self._positions.items[row] = position + row - start
-            for row in range(end - n_wanted, end):
-                self._wanted.items[n_logits] = row
-                n_logits += 1
-            if embeddings is not None:
-                self._embeddings.array.reshape(self.n_ubatch, -1)[start:end] = embeddings
-            start = end
+        row = n_logits = 0
+        for run in runs:
+            position, end = store.full.next_position(run.seq), row + len(run.tokens)
+            if run.embeddings is not None:
+                self._embeddings.array.reshape(self.n_ubatch, -1)[row:end] = run.embeddings
+            for token in run.tokens:
+                self._tokens.items[row], self._positions.items[row] = token, position
+                for table, cells, _ in self._tables:
+                    cells.items[row] = table.append(run.seq, position, token)
+                if row >= end - run.n_logits:
+                    self._wanted.items[n_logits] = row
+                    n_logits += 1
+                row, position = row + 1, position + 1
 
-        key: tuple[Any, ...] = (
-            start,
-            n_logits,
-            embeddings is None,
-            outputs,
-            *[table.n_kv(store.n_pad) for table in tables],
-        )
+        key: tuple[Any, ...] = (row, n_logits, run.embeddings is None, outputs)
+        for table, _, mask in self._tables:
+            n_kv, start = table.n_kv(store.n_pad), 0
+            key += (n_kv,)
+            for run in runs:
+                end = start + len(run.tokens) * n_kv
+                table.fill_mask(mask.array[start:end], run.seq, n_kv)
+                start = end
+
         plan = self._plans.pop(key, None) or self._build(*key)
         self._plans[key] = plan
-        if len(self._plans) > MAX_PLANS:
-            del self._plans[next(iter(self._plans))]
-
-        start = 0
-        for run in runs:
-            end = start + len(run.tokens)
-            for table, mask in zip(tables, plan.masks, strict=True):
-                table.fill_mask(mask[start:end], run.seq)
-            start = end
         plan.graph.compute(self._n_threads)
         return plan
 
     def _build(self, n_tokens: int, n_logits: int, from_tokens: bool, outputs: Outputs, *n_kv: int) -> Plan:
+        if len(self._plans) >= MAX_PLANS:
+            del self._plans[next(iter(self._plans))]
         network, taps = self.network, Taps(self._hooks, outputs.traced)
         writes: list[Tensor] = []
-        cells = [cells.leaf.view_1d(n_tokens) for cells in self._cells]
-        masks = [
-            mask.leaf.view_1d(n * n_tokens).reshape(n, n_tokens).cast(F16)
-            for mask, n in zip(self._masks, n_kv, strict=True)
-        ]
-        wanted = self._wanted.leaf.view_1d(n_logits) if 0 < n_logits < n_tokens else None
-        caches = self._layer_caches(cells, masks, self._flash_attn, taps, writes)
-        if from_tokens:
-            x = network.embed(self._tokens.leaf.view_1d(n_tokens))
-        else:
-            x = self._embeddings.leaf.view_1d(network.n_embd * n_tokens).reshape(network.n_embd, n_tokens)
-        logits = network(x, Step(self._positions.leaf.view_1d(n_tokens), caches, wanted, taps))
-
-        # Without logits, the graph ends at the last block's writes.
-        results = [logits] if n_logits and outputs.logits else []
-        best = _shortlist(logits, outputs.n_best) if results and outputs.n_best else None
-        results += [] if best is None else [best]
-        graph = Graph(*results, *(taps.tensors[name] for name in outputs.traced), *writes, arena=self._arena)
-        rows = [mask.array[: n * n_tokens].reshape(n_tokens, n) for mask, n in zip(self._masks, n_kv, strict=True)]
-        return Plan(graph, logits, best, taps, rows)
+        inputs = {  # layers with the same window share their cell indices and their mask
+            table.window: (cells.first(n_tokens), mask.first(n, n_tokens).cast(F16))
+            for (table, cells, mask), n in zip(self._tables, n_kv, strict=True)
+        }
+        wanted = self._wanted.first(n_logits) if 0 < n_logits < n_tokens else None
+        step = Step(
+            self._positions.first(n_tokens), self._layer_caches(inputs, self._flash_attn, taps, writes), wanted, taps
+        )
+        x = (
+            network.embed(self._tokens.first(n_tokens))
+            if from_tokens
+            else self._embeddings.first(network.n_embd, n_tokens)
+        )
+        return Plan(
+            network(x, step), outputs if n_logits else outputs._replace(logits=False), taps, writes, self._arena
+        )
 
     def _layer_caches(
-        self, cells: list[Tensor], masks: list[Tensor], flash: bool, taps: Taps, writes: list[Tensor]
+        self, inputs: Mapping[int | None, tuple[Tensor, Tensor]], flash: bool, taps: Taps, writes: list[Tensor]
     ) -> list[LayerCache]:
-        """Layers with the same window share their cell indices and their mask."""
-        inputs = dict(zip(self.store.tables, zip(cells, masks, strict=True), strict=True))
         return [
             LayerCache(index, layer, *inputs[layer.layout.window], flash, taps, writes)
             for index, layer in enumerate(self.store.layers)
         ]
 
 
-def _shortlist(logits: Tensor, n: int) -> Tensor:
-    """For each row, the ids of the `n` largest logits and then those logits, all as F32, which holds any id exactly."""
-    ids = ops.top_k(logits, n)
-    return ops.concat(ids.cast(F32), ops.get_rows(logits.reshape(1, *logits.ne[:2]), ids).reshape(*ids.ne))
-
-
 def _micro_batches(runs: Sequence[Run], size: int) -> Iterator[list[Run]]:
     batch: list[Run] = []
     room = size
-    for seq, tokens, n_logits, embeddings in runs:
-        start = 0
-        while start < len(tokens):
-            end = min(start + room, len(tokens))
-            n_wanted = max(0, end - max(start, len(tokens) - n_logits))
-            batch.append(Run(seq, tokens[start:end], n_wanted, None if embeddings is None else embeddings[start:end]))
+    for run in runs:
+        start, n = 0, len(run.tokens)
+        while start < n:
+            end = min(start + room, n)
+            embeddings = None if run.embeddings is None else run.embeddings[start:end]
+            batch.append(Run(run.seq, run.tokens[start:end], max(0, end - max(start, n - run.n_logits)), embeddings))
             room, start = room - (end - start), end
             if not room:
                 yield batch

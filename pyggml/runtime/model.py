@@ -28,7 +28,7 @@ from pyggml.runtime.decoder import Decoder, Floats
 if TYPE_CHECKING:
     from pyggml.text import Tokenizer
 
-_TABLE_BYTES_PER_CELL = 25
+_TABLE_BYTES_PER_CELL = 24
 
 
 def load(source: str | os.PathLike[str], *, quantize: Type | str | None = None, repack: bool = True) -> Model:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyggml.runtime.arguments import count
-from pyggml.runtime.decoder import Floats
+from pyggml.runtime.decoder import Floats, Outputs
 from pyggml.runtime.model import Model
 from pyggml.runtime.sampling import LogitsProcessor, Sampler, TokenLogprob, largest, log_softmax
 from pyggml.text import JsonConstraint, TextStream
@@ -77,7 +77,7 @@ class Request:
             constraint = _following(JsonConstraint(tokenizer, options.pop("json_schema")), len(prompt))
             options["logits_processors"] = [*options.get("logits_processors", ()), constraint]
         self.sampler = Sampler(model.n_vocab, len(prompt), **options)
-        self.shortlist = self.sampler.shortlist if self._n_top is None else 0
+        self.outputs = Outputs(n_best=self.sampler.shortlist if self._n_top is None else 0)
 
         self.seq = -1  # its sequence in the cache, while it runs
         self.stored: int | None = None  # the stored copy of as much of its prompt as is done

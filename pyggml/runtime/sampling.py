@@ -6,7 +6,7 @@ import math
 import operator
 import random
 from array import array
-from bisect import bisect_right
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -109,7 +109,7 @@ class Sampler:
         if self._top_k > MAX_SHORTLIST:
             return self._pick_unsorted(logits)
         ids = largest(logits, self._top_k)
-        return self.pick(ids, logits[ids].tolist())
+        return self.pick((ids, logits[ids].tolist()))
 
     def _adjusted(self, logits: Floats, tokens: NDArray[np.int32]) -> Floats:
         if self._repetition != 1:  # as in transformers: once for each token of the prompt and of the answer
@@ -127,22 +127,21 @@ class Sampler:
                 logits[:] = result
         return logits
 
-    def pick(self, ids: Sequence[float], logits: Sequence[float]) -> int:
-        """One of the candidates, which are sorted by falling logit."""
-        top, temperature = logits[0], self._temperature or 1.0
-        weights = [math.exp((logit - top) / temperature) for logit in logits[: self._top_k]]
-        enough = self._top_p * sum(weights)
-        if math.isnan(enough):
+    def pick(self, candidates: tuple[Sequence[int], Sequence[float]]) -> int:
+        """One of the candidates: ids and their logits, best first."""
+        ids, logits = candidates
+        top, temperature, total, masses = logits[0], self._temperature or 1.0, 0.0, []
+        last = 0  # the last candidate that passes min-p
+        for logit in logits[: self._top_k]:
+            weight = math.exp((logit - top) / temperature)
+            if weight >= self._min_p:
+                last = len(masses)
+            total += weight
+            masses.append(total)
+        if not total >= 1:
             raise _no_choice()
-        mass, bounds = 0.0, []
-        for weight in weights:
-            if weight < self._min_p:
-                break
-            mass += weight
-            bounds.append(mass)
-            if mass >= enough:
-                break
-        return int(ids[bisect_right(bounds, self._random() * mass)])
+        last = bisect_left(masses, self._top_p * total, 0, last)
+        return ids[bisect_left(masses, self._random() * masses[last])]
 
     def _pick_unsorted(self, logits: Floats) -> int:
         """Draws from all the tokens, and again from the likelier ones for as long as a draw lies outside top-p."""

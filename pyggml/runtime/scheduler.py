@@ -8,6 +8,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 
@@ -21,6 +22,10 @@ MAX_RUNNING = 64
 CHUNK_BESIDE_STREAMS = 128  # the tokens in a step while some request is generating, which waits for the whole step
 HEADROOM = 16  # cells left for each running request when another joins, so that it is not suspended again at once
 MIN_SHARED = 8  # a common start of this many tokens is worth waiting for
+
+_LOGITS = Outputs()
+
+T = TypeVar("T")
 
 
 class Scheduler:
@@ -38,6 +43,7 @@ class Scheduler:
         self._mutex = threading.Lock()
         self._turn_ended = threading.Condition(self._mutex)
         self._turn: int | None = None  # the thread whose turn it is
+        self._contended = False  # whether a thread waits for a turn to end
         self._urgent: set[int] = set()  # threads that wait to have the cache to themselves
 
     @property
@@ -54,7 +60,7 @@ class Scheduler:
 
     def wait(self, request: Request) -> None:
         """Runs steps, or lets other threads run them, until the request has text to give or has ended."""
-        while not request.has_news():
+        while not request.pieces and request.outcome is None:
             self._take_turn(self._step, request.has_news)
 
     def cancel(self, request: Request, *, wait: bool = True) -> None:
@@ -84,10 +90,11 @@ class Scheduler:
             with self._mutex:
                 if urgent:
                     self._urgent.add(me)
-                while (self._turn is not None or (self._urgent and not urgent)) and not needless():
+                while self._turn is not None or (self._urgent and not urgent):
+                    self._contended = True
                     self._turn_ended.wait()
-                if needless():
-                    return
+                    if needless():
+                        return
                 self._turn = me
             with self._store.lock:
                 try:
@@ -97,17 +104,20 @@ class Scheduler:
                     self._suspend(len(self._running))
                     raise
         finally:
-            if self._turn == me or urgent:
-                with self._mutex:
+            with self._mutex:
+                if self._turn == me:
+                    self._turn = None
+                if urgent:
                     self._urgent.discard(me)
-                    self._turn = None if self._turn == me else self._turn
+                if self._contended and self._turn is None:
                     self._turn_ended.notify_all()
+                    self._contended = False
 
     # All that follows runs in a turn.
 
     def _step(self) -> None:
-        self._store.check_open()
         if self._arrived or self._review_due or not self._running:
+            self._store.check_open()
             self._review_due = False
             self._end_cancelled()
             self._admit()
@@ -155,47 +165,54 @@ class Scheduler:
 
     def _advance(self) -> None:
         """Decodes one micro-batch: a token for each generating request, and prompts in the room that is left."""
-        requests = self._running if len(self._running) == 1 else sorted(self._running, key=self._n_pending)
-        runs: list[Run] = []
-        room, shortlist = self.decoder.n_ubatch, 0
-        for request in requests:
-            n_pending = self._n_pending(request)
-            if n_pending == 1 and not runs:
-                room = min(room, CHUNK_BESIDE_STREAMS)
-            start, n = len(request.tokens) - n_pending, min(n_pending, room)
-            runs.append(Run(request.seq, request.tokens[start : start + n], int(n == n_pending)))
-            shortlist = max(shortlist, request.shortlist)
-            if not (room := room - n):
+        batch: list[tuple[Request, Run]] = []
+        runs, room, outputs = [], self.decoder.n_ubatch, _LOGITS
+        for request in self._running if len(self._running) == 1 else sorted(self._running, key=self._n_pending):
+            start = self._store.full.next_position(request.seq)
+            tokens = request.tokens[start : start + room]
+            runs.append(Run(request.seq, tokens, int(start + room >= len(request.tokens))))
+            batch.append((request, runs[-1]))
+            if start >= request.n_prompt and room > CHUNK_BESIDE_STREAMS:
+                room = CHUNK_BESIDE_STREAMS
+            if request.outputs > outputs:  # the longest shortlist serves all
+                outputs = request.outputs
+            if (room := room - len(tokens)) <= 0:
                 break
-        requests = requests[: len(runs)]
         try:
-            plan = self.decoder.decode(runs, Outputs(True, shortlist))
+            plan = self.decoder.decode(runs, outputs)
         except ContextFullError as error:
             if len(self._running) > 1:
                 self._suspend(1)
             else:
-                self._end(requests[0], "length" if len(requests[0].tokens) > requests[0].n_prompt else error)
+                self._end(request, "length" if len(request.tokens) > request.n_prompt else error)
         except Exception as error:
-            for request in requests:
+            for request, _ in batch:
                 self._end(request, error)
         else:
-            self._sample(plan, requests, runs)
+            self._sample(plan, batch)
 
-    def _sample(self, plan: Plan, requests: list[Request], runs: list[Run]) -> None:
-        # All is copied out first, because a logits processor may itself decode, which overwrites the plan's results.
-        choosing = [request for request, run in zip(requests, runs, strict=True) if run.n_logits]
-        rows = [plan.best(i) if r.shortlist else plan.logits()[i].copy() for i, r in enumerate(choosing)]
-        for request in requests:
+    def _sample(self, plan: Plan, batch: list[tuple[Request, Run]]) -> None:
+        # Whole rows are copied first and sampled last: a logits processor may itself decode, which overwrites results.
+        row, later = 0, []
+        for request, run in batch:
             if len(request.tokens) == request.n_prompt:
                 self._share_prompt(request)
-        for request, row in zip(choosing, rows, strict=True):
-            ending: FinishReason | Exception | None
-            try:
-                ending = request.accept(request.sampler.pick(*row) if isinstance(row, tuple) else request.sample(row))
-            except Exception as error:
-                ending = error
-            if ending is not None:
-                self._end(request, ending)
+            if run.n_logits and request.outputs.n_best:
+                self._choose(request, request.sampler.pick, plan.best(row))
+            elif run.n_logits:
+                later.append((request, plan.logits()[row].copy()))
+            row += run.n_logits
+        for request, logits in later:
+            self._choose(request, request.sample, logits)
+
+    def _choose(self, request: Request, choose: Callable[[T], int], candidates: T) -> None:
+        ending: FinishReason | Exception | None
+        try:
+            ending = request.accept(choose(candidates))
+        except Exception as error:
+            ending = error
+        if ending is not None:
+            self._end(request, ending)
 
     def _share_prompt(self, request: Request) -> None:
         """Lets others build on as much of the prompt as is done. Its end stays stored for the next turn of a chat."""

@@ -8,13 +8,13 @@ from pyggml.kv.cells import CellTable
 
 
 def append(table, seq, n):
-    return table.append(seq, table.next_position(seq), [0] * n).tolist()
+    return [table.append(seq, table.next_position(seq), 0) for _ in range(n)]
 
 
 def mask(table, seq, n_tokens):
     """One string for each token: o where it sees the cell."""
     rows = np.full((n_tokens, table.n_kv(8)), np.nan, np.float32)
-    table.fill_mask(rows, seq)
+    table.fill_mask(rows.reshape(-1), seq, table.n_kv(8))
     return ["".join({0: "o", -np.inf: "."}[value] for value in row.tolist()) for row in rows]
 
 

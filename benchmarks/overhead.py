@@ -1,0 +1,50 @@
+"""Python's share of a decoding step: all the time outside the native call, with default sampling and streaming.
+
+    python benchmarks/overhead.py [MODEL] [--quantize q4_0] [--tokens 512]
+
+The median is an ordinary step. The mean also holds the steps that build and plan a graph for a larger `n_kv`.
+"""
+
+import argparse
+import itertools
+import statistics
+import time
+
+import pyggml as gg
+from pyggml.cpu import threads
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--quantize", default="q4_0")
+    parser.add_argument("--tokens", type=int, default=512)
+    args = parser.parse_args()
+
+    model = gg.load(args.model, quantize=args.quantize)
+    prompt = "Once upon a time" if model.tokenizer.available else [10, 11, 12, 13]
+    gg.LLM(model).generate(prompt, max_tokens=4)  # compiles the kernels, packs the weights and starts the threads
+
+    (team,) = threads._idle
+    native_call, spans = team._lead, []
+
+    def timed(address):
+        start = time.perf_counter()
+        native_call(address)
+        spans.append((start, time.perf_counter()))
+
+    team._lead = timed
+    for _ in gg.LLM(model).stream(prompt, max_tokens=args.tokens + 2, ignore_eos=True, seed=1):
+        pass
+
+    steps = list(itertools.pairwise(spans[1:]))  # the first call is the prompt's
+    python = [start - previous_end for (_, previous_end), (start, _) in steps]
+    native = [end - start for _, (start, end) in steps]
+    for average in (statistics.median, statistics.mean):
+        outside, inside = average(python), average(native)
+        share = outside / (outside + inside)
+        print(f"{average.__name__:6}  Python {outside * 1e6:5.0f} us, native {inside * 1e6:6.0f} us: {share:.1%}")
+
+
+if __name__ == "__main__":
+    main()
