@@ -100,6 +100,7 @@ def _register(function: Callable[..., Any], *patterns: tuple[Any, ...]) -> None:
             return results[arguments](*arguments)
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Sequence[ir.Value]) -> ir.Value:
+        builder.function.attributes.alignstack = 64  # or every vector that is spilled straddles two cache lines
         with staging.emitting_to(builder):
             return _to_numba(context, function(*map(_to_python, signature.args, values)))
 
