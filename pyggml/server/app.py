@@ -36,6 +36,7 @@ class Service:
         self._max_body = max(MIN_BODY_LIMIT, BODY_BYTES_PER_CELL * llm.context.n_ctx)
         self._card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "pyggml"}
         self._n_answers = 0  # running or waiting
+        self._closing = False
         self._watchers: set[asyncio.Task[None]] = set()
 
         v1 = APIRouter(prefix="/v1", dependencies=[Depends(self._authorize)])
@@ -48,6 +49,11 @@ class Service:
         self.app.get("/health")(self._health)
         for kind in (ApiError, HTTPException):
             self.app.add_exception_handler(kind, _refuse)
+
+    async def close(self) -> None:
+        """Refuses new requests, and ends the running ones."""
+        self._closing = True
+        await run_in_threadpool(self.llm.close)
 
     async def _authorize(self, request: Request) -> None:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
@@ -88,6 +94,8 @@ class Service:
         return bytes(body)
 
     async def _answer(self, request: Request, ask: Ask) -> Response:
+        if self._closing:
+            raise ApiError(503, "the server is shutting down")
         if self._n_answers + ask.n_choices > self._max_queue:
             raise ApiError(429, f"the queue is limited to {self._max_queue} answers; try again soon", code="queue_full")
         self._n_answers += ask.n_choices
@@ -125,7 +133,7 @@ def run_server(service: Service, listener: socket.socket, ready: Callable[[], No
             ready()
 
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-            await run_in_threadpool(service.llm.close)
+            await service.close()
             await super().shutdown(sockets)
 
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # a token is sent as soon as it is made

@@ -119,10 +119,11 @@ class Ask(BaseModel):
 
     def options(self, choice: int) -> dict[str, Any]:
         """Keywords for `LLM.stream`. With a seed, the answers are repeatable and yet differ from each other."""
-        same = {"stop", "temperature", "top_p", "top_k", "min_p", "logit_bias", "ignore_eos"}
+        same = {"stop", "temperature", "top_p", "min_p", "logit_bias", "ignore_eos"}
         same |= {"presence_penalty", "frequency_penalty", "repetition_penalty"}
         return self.model_dump(include=same, exclude_none=True) | {
             "max_tokens": self.max_completion_tokens or self.max_tokens,
+            "top_k": 0 if self.top_k == -1 else self.top_k,  # vLLM's way to say no limit
             "seed": None if self.seed is None else (self.seed + choice) % 2**63,
             "logprobs": self.n_top,
             "json_schema": self.response_format.constraint(),

@@ -16,6 +16,11 @@ from pyggml.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
+# llguidance recurses through references and properties until its stack overflows, and joins patterns in a time that
+# explodes with their number.
+MAX_SCHEMA_PARTS = 1500
+MAX_PATTERNS = 64
+
 _tries: weakref.WeakKeyDictionary[Tokenizer, LLTokenizer] = weakref.WeakKeyDictionary()
 
 
@@ -29,6 +34,7 @@ class JsonConstraint:
             raise Error("json_schema needs the llguidance package: pip install 'pyggml[server]'") from error
         if not isinstance(schema, Mapping):
             raise ValueError(f"json_schema should be a dictionary, not {type(schema).__name__}")
+        _check_size(schema)
         if tokenizer not in _tries:
             _tries[tokenizer] = _token_trie(tokenizer)
         # With free whitespace, a small model may write nothing else.
@@ -51,6 +57,24 @@ class JsonConstraint:
     def _check(self) -> None:
         if self._matcher.is_error():
             raise ValueError(f"the JSON schema cannot be followed: {self._matcher.get_error().splitlines()[0]:.300}")
+
+
+def _check_size(schema: Mapping[str, Any]) -> None:
+    n_parts = n_patterns = 0
+    todo: list[Any] = [schema]
+    while todo:
+        if isinstance(value := todo.pop(), Mapping):
+            lists = (value.get("required"), value.get("properties"))
+            n_parts += 1 + max((len(names) for names in lists if isinstance(names, list | Mapping)), default=0)
+            n_patterns += isinstance(value.get("pattern"), str)
+            todo += value.values()
+        elif isinstance(value, list | tuple):
+            todo += value
+        if n_parts > MAX_SCHEMA_PARTS or n_patterns > MAX_PATTERNS:
+            raise ValueError(
+                f"the JSON schema is over the limit of {MAX_SCHEMA_PARTS:,} objects and properties, "
+                f"or of {MAX_PATTERNS} patterns"
+            )
 
 
 def _token_trie(tokenizer: Tokenizer) -> LLTokenizer:

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 MARK = "\ufdd0\ufde7\ufdd3"  # noncharacters, which Unicode keeps for a program's own use
+_LONGEST = 64  # of the unfinished tokens that are looked for at the end of a text
 
 
 class Escaper:
@@ -21,7 +22,9 @@ class Escaper:
         self._groups: dict[str, list[str]] = defaultdict(list)  # by their start: there can be thousands to look for
         for token in tokens:
             self._groups[token[:4]].append(token)
-        self._starts = {token[:n] for group in self._groups.values() for token in group for n in range(1, 65)}
+        self._starts = {
+            t[:n] for group in self._groups.values() for t in group for n in range(1, min(len(t), _LONGEST))
+        }
 
     def text(self, text: str) -> str:
         """The text with each token in it marked, and its end too if what follows could complete one."""
@@ -30,7 +33,7 @@ class Escaper:
                 if token in text:
                     text = re.sub(f"(?<={re.escape(token[0])})(?={re.escape(token[1:])})", MARK, text)
         head = text.rstrip()  # templates often trim
-        if any(head[-n:] in self._starts for n in range(1, 65)):
+        if any(head[-n:] in self._starts for n in range(1, min(len(head) + 1, _LONGEST))):
             return head + MARK + text[len(head) :]
         return text
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -27,7 +28,8 @@ class Tokenizer:
     """Turns text and conversations into a model's token ids, and back. It is safe to share between threads."""
 
     def __init__(self, files: ModelFiles) -> None:
-        self._files = files
+        self._files = replace(files, tensors={})  # so that it pickles, and keeps no file open
+        self._n_rows = files.tensors["token_embd.weight"].ne[-1] if "token_embd.weight" in files.tensors else 0
         self._turn_ends: dict[str | None, frozenset[int]] = {}
 
     @classmethod
@@ -117,9 +119,7 @@ class Tokenizer:
         """One token's bytes, which may be only part of a character. A control token gives none unless `special`."""
         vocabulary, id = self._vocabulary, operator.index(id)
         if not 0 <= id < len(vocabulary.tokens):
-            embeddings = self._files.tensors.get("token_embd.weight")
-            size = max(len(vocabulary.tokens), embeddings.ne[-1] if embeddings else 0)
-            if not 0 <= id < size:
+            if not 0 <= id < (size := max(len(vocabulary.tokens), self._n_rows)):
                 raise ValueError(f"token id {id} is outside the vocabulary of {size:,}")
             return b""  # a row that only pads the embeddings
         return vocabulary.piece(id) if special or id not in vocabulary.control else b""

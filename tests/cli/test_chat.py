@@ -97,3 +97,12 @@ def test_saving_never_replaces_a_file_of_another_kind(tmp_path):
     with pytest.raises(ValueError, match="not a saved conversation"):
         conversation.handle(f"/save {tmp_path}/notes.txt")
     assert (tmp_path / "notes.txt").read_text() == "precious"
+
+
+def test_a_conversation_saved_by_version_1_still_loads(capsys):
+    conversation = start(system="")
+    conversation.handle(f"/load {REFERENCE.parent / 'chat-v1.state'}")
+    assert (conversation.system, conversation.turns[0]["content"]) == ("Be brief.", "one")
+    conversation.handle("two")
+    new, total = evaluated(capsys)
+    assert new < total / 2

@@ -73,7 +73,9 @@ def test_a_missing_or_misshapen_weight_is_refused(model):
     optional = ("output", "rope_freqs", "blk.1.exp_probs_b", "blk.2.exp_probs_b")
 
     @tries
-    @given(st.sampled_from([name for name in files.tensors if name.rpartition(".")[0] not in optional]), st.integers(-1, 2))
+    @given(
+        st.sampled_from([name for name in files.tensors if name.rpartition(".")[0] not in optional]), st.integers(-1, 2)
+    )
     def check(name, axis):
         assume((name, axis) != ("token_embd.weight", 1))  # more rows than tokens are padding
         tensors = dict(files.tensors)

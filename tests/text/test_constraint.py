@@ -35,3 +35,17 @@ def test_random_logits_give_json_that_fits_the_schema(source, seed):
 def test_a_bad_schema_is_refused(schema):
     with pytest.raises(ValueError, match="schema"):
         JsonConstraint(Tokenizer.load(REFERENCE / "qwen2"), schema)
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"$ref": "#/$defs/0", "$defs": {str(i): {"items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(5000)}},
+        {"type": "object", "properties": dict.fromkeys(map(str, range(30_000)), True)},
+        {"type": "object", "required": list(map(str, range(30_000)))},
+        {"allOf": [{"pattern": str(i)} for i in range(125)]},
+    ],
+)
+def test_a_schema_that_would_crash_or_hang_the_compiler_is_refused(schema):
+    with pytest.raises(ValueError, match="over the limit"):
+        JsonConstraint(Tokenizer.load(REFERENCE / "qwen2"), schema)

@@ -1,5 +1,6 @@
 import json
 import os
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -201,3 +202,10 @@ def test_threads_share_a_tokenizer():
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda i: tokenizer.encode("</s>", parse_special=bool(i % 2)), range(100)))
     assert [ids == [2] for ids in results] == [False, True] * 50
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_a_models_tokenizer_can_be_sent_to_another_process(source):
+    tokenizer = Tokenizer(open_model(REFERENCE / source))
+    ids = tokenizer.encode("a </s>")
+    assert pickle.loads(pickle.dumps(tokenizer)).encode("a </s>") == ids
