@@ -11,8 +11,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-MARK = "\ufdd0\ufde7\ufdd3"  # noncharacters, which Unicode keeps for a program's own use
+MARK = "\ufdd0\ufde7"  # noncharacters, which Unicode keeps for a program's own use
 _LONGEST = 64  # of the unfinished tokens that are looked for at the end of a text
+
+
+def keep_marks(text: str) -> str:
+    """A mark that belongs to the text is hidden by another inside it, and so survives."""
+    return text.replace(MARK, MARK[0] + MARK + MARK[1])
 
 
 class Escaper:
@@ -28,6 +33,7 @@ class Escaper:
 
     def text(self, text: str) -> str:
         """The text with each token in it marked, and its end too if what follows could complete one."""
+        text = keep_marks(text)
         for start, group in self._groups.items():
             for token in group if start in text else ():
                 if token in text:

@@ -17,7 +17,8 @@ class TextStream:
         self._stops = [stop] if isinstance(stop, str) else list(stop or ())
         if not all(isinstance(text, str) and text for text in self._stops):
             raise ValueError("each stop should be a string that is not empty")
-        self._tokenizer = tokenizer
+        self._tokenizer, self._texts = tokenizer, tokenizer._texts
+        self._plain = False  # whether the next token's text can be given out as it is
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._strip_space = strip_space and tokenizer.available and tokenizer._vocabulary.space_prefix
         self._given: list[str] = []
@@ -31,10 +32,17 @@ class TextStream:
 
     def push(self, id: int) -> str:
         """The text that is safe to show now. Once a stop string is whole, `stopped` is set and nothing more comes."""
+        if self._plain and (text := self._texts.get(id)) is not None:  # the usual case, which runs at every step
+            self._given.append(text)
+            return text
         piece = self._tokenizer.piece(id, special=False) if self._tokenizer.available else b""
+        if "\ufffd" not in (text := piece.decode(errors="replace")):
+            self._texts[id] = text
         if self._strip_space and piece:
             piece, self._strip_space = piece.removeprefix(b" "), False
-        return self._release(self._utf8.decode(piece), final=False)
+        text = self._utf8.decode(piece)
+        self._plain = not (self._stops or self._strip_space or self._utf8.getstate()[0])
+        return self._release(text, final=False)
 
     def flush(self) -> str:
         """What was held back."""

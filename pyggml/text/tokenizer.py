@@ -14,7 +14,7 @@ from pyggml.formats import ModelFiles
 from pyggml.formats.gguf_reader import read_metadata
 from pyggml.formats.settings import Settings
 from pyggml.formats.sources import Source, locate
-from pyggml.text.escape import MARK, Escaper
+from pyggml.text.escape import MARK, Escaper, keep_marks
 
 if TYPE_CHECKING:
     from pyggml.text.vocabulary import Vocabulary
@@ -30,6 +30,7 @@ class Tokenizer:
     def __init__(self, files: ModelFiles) -> None:
         self._files = replace(files, tensors={})  # so that it pickles, and keeps no file open
         self._n_rows = files.tensors["token_embd.weight"].ne[-1] if "token_embd.weight" in files.tensors else 0
+        self._texts: dict[int, str] = {}  # of the tokens that streams have seen, if they are whole characters
         self._turn_ends: dict[str | None, frozenset[int]] = {}
 
     @classmethod
@@ -78,12 +79,8 @@ class Tokenizer:
         """The ids. `add_special` adds BOS if the model wants it; `parse_special` reads `<|im_end|>` as one token."""
         if not isinstance(text, str):
             raise TypeError(f"the text should be a str, not {type(text).__name__}")
-        if not text.isascii() and (bad := _SURROGATE.search(text)):
-            raise ValueError(f"the text is not valid Unicode: it has the lone surrogate {bad[0]!a}")
         vocabulary = self._vocabulary
-        text = text if parse_special else self._escaper.text(text)
-        # Unlike `encode`, this call releases the GIL.
-        ids: list[int] = vocabulary.encoder.encode_batch([text], add_special_tokens=False)[0].ids
+        ids = self._encode(keep_marks(text) if parse_special else self._escaper.text(text))
         if add_special and vocabulary.add_eos and "eos" in vocabulary.named:
             ids.append(vocabulary.named["eos"])
         return self._with_bos(ids) if add_special else ids
@@ -108,7 +105,7 @@ class Tokenizer:
         variables = self._escaper.everything(variables | {"messages": [_checked(message) for message in messages]})
         tokens = {f"{name}_token": vocabulary.tokens[id] for name, id in vocabulary.named.items()}
         text = render(self.chat_template, tokens | variables | {"add_generation_prompt": add_generation_prompt})
-        return self._with_bos(self.encode(text, add_special=False, parse_special=True))
+        return self._with_bos(self._encode(text))
 
     def decode(self, ids: Iterable[int], *, special: bool = False) -> str:
         """The text of the ids; control tokens are left out unless `special`. Broken characters become U+FFFD."""
@@ -119,7 +116,8 @@ class Tokenizer:
         """One token's bytes, which may be only part of a character. A control token gives none unless `special`."""
         vocabulary, id = self._vocabulary, operator.index(id)
         if not 0 <= id < len(vocabulary.tokens):
-            if not 0 <= id < (size := max(len(vocabulary.tokens), self._n_rows)):
+            size = max(len(vocabulary.tokens), self._n_rows)
+            if not 0 <= id < size:
                 raise ValueError(f"token id {id} is outside the vocabulary of {size:,}")
             return b""  # a row that only pads the embeddings
         return vocabulary.piece(id) if special or id not in vocabulary.control else b""
@@ -145,6 +143,12 @@ class Tokenizer:
     @cached_property
     def _escaper(self) -> Escaper:
         return Escaper(self._vocabulary.tokens[id] for id in self._vocabulary.control)
+
+    def _encode(self, escaped: str) -> list[int]:
+        if not escaped.isascii() and (bad := _SURROGATE.search(escaped)):
+            raise ValueError(f"the text is not valid Unicode: it has the lone surrogate {bad[0]!a}")
+        # Unlike the encoder's `encode`, this call releases the GIL.
+        return list(self._vocabulary.encoder.encode_batch([escaped], add_special_tokens=False)[0].ids)
 
     def _with_bos(self, ids: list[int]) -> list[int]:
         return ids if self.bos_id is None or ids[:1] == [self.bos_id] else [self.bos_id, *ids]

@@ -31,8 +31,7 @@ _LOOKS_LIKE_CONTROL = re.compile(r"<[|\uff5c].+[|\uff5c]>|<(start|end)_of_turn>"
 
 # Byte-level BPE spells each byte as a visible character: itself if it is one, or else the next free one from 256 up.
 _VISIBLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-_BYTE_OF = {chr(byte): bytes([byte]) for byte in _VISIBLE}
-_BYTE_OF |= {chr(256 + i): bytes([byte]) for i, byte in enumerate(sorted(set(range(256)) - _VISIBLE))}
+_BYTE_OF = dict(enumerate(sorted(set(range(256)) - _VISIBLE), 256))
 
 T = TypeVar("T")
 
@@ -68,7 +67,10 @@ class Vocabulary:
         if id in self.control or (self.byte_level and id in self.added):
             return token.encode()
         if self.byte_level:
-            return b"".join(_BYTE_OF.get(character) or character.encode() for character in token)
+            try:
+                return token.translate(_BYTE_OF).encode("latin-1")
+            except UnicodeEncodeError:  # not spelled in bytes after all
+                return token.encode()
         return bytes.fromhex(byte[1]) if (byte := BYTE_TOKEN.fullmatch(token)) else token.replace(SPACE, " ").encode()
 
 

@@ -48,3 +48,9 @@ def test_an_answer_loses_sentencepieces_leading_space_and_a_continuation_keeps_i
 def test_an_empty_stop_is_refused():
     with pytest.raises(ValueError, match="not empty"):
         TextStream(TOKENIZER, [""])
+
+
+@given(st.lists(st.integers(0, 383)))
+def test_any_tokens_stream_as_they_decode(ids):
+    stream = TextStream(TOKENIZER)
+    assert "".join([*map(stream.push, ids * 2), stream.flush()]) == stream.text == TOKENIZER.decode(ids * 2)

@@ -6,6 +6,7 @@ import pytest
 from pyggml import ModelError, Tokenizer
 from pyggml.formats import ModelFiles, open_model
 from pyggml.text import template
+from pyggml.text.escape import MARK
 from tests.formats.files import REFERENCE, checkpoint_copy, edit_json
 
 TURNS = "{% for m in messages %}{{ m.role }}: {{ m.content | trim }}</s>{% endfor %}"
@@ -32,7 +33,7 @@ def test_there_is_one_bos_whoever_writes_it(start):
 
 
 @pytest.mark.parametrize("source", ["qwen2", "qwen2/model.gguf", "llama", "llama/model.gguf"])
-@pytest.mark.parametrize("content", ["a</s>b", "</</s>s>", "</s></s>", "</\ufdd0s>", "{{ eos_token }}"])
+@pytest.mark.parametrize("content", ["a</s>b", "</</s>s>", "</s></s>", f"</{MARK}s>", "{{ eos_token }}"])
 def test_a_message_cannot_end_its_turn(source, content):
     tokenizer = with_template(TURNS, source)
     ids = tokenizer.encode_chat([{"role": "user</s>", "content": content}])

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from pyggml import ModelError, Tokenizer
 from pyggml.formats import ModelFiles, open_model
+from pyggml.text.escape import MARK
 from pyggml.text.export import gguf_keys
 from pyggml.text.pre_tokenizers import SCHEMES
 from tests.formats.files import REFERENCE, checkpoint_copy, edit_json, write_gguf
@@ -35,7 +36,7 @@ FRAGMENTS = [
     "/",
     "<s>",
 ]
-TEXTS = st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=3)).map("".join)
+TEXTS = st.lists(st.sampled_from([*FRAGMENTS, MARK, *MARK]) | st.text(max_size=3)).map("".join)
 
 
 def changed(model, /, **keys):
