@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -75,11 +76,16 @@ def _token_type(vocabulary: Vocabulary, id: int, token: str) -> int:
 def _scheme_name(vocabulary: Vocabulary, model: Settings) -> str:
     """The scheme that cuts the sample into the same words as the checkpoint does."""
 
-    def words(cutter: Any) -> list[str]:
-        return [word for word, _ in cutter.pre_tokenize_str(_SAMPLE)] if cutter else []
+    def words(cutter: Any, text: str) -> list[str]:
+        return [word for word, _ in cutter.pre_tokenize_str(text)] if cutter else []
 
-    wanted = words(vocabulary.encoder.pre_tokenizer), model.get("ignore_merges", bool, False)
-    for name, scheme in SCHEMES.items():
-        if (words(kinds.word_cutter(scheme.patterns)), scheme.whole_words) == wanted:
-            return name
+    # GGUF's deepseek-llm keeps digits together and the original does not, which is the same if none are ever merged.
+    merges_digits = any(
+        re.search("[0-9]{2}", t) for id, t in enumerate(vocabulary.tokens) if id not in vocabulary.added
+    )
+    for text in [_SAMPLE] if merges_digits else [_SAMPLE, re.sub("[0-9]+", "1", _SAMPLE)]:
+        wanted = words(vocabulary.encoder.pre_tokenizer, text), model.get("ignore_merges", bool, False)
+        for name, scheme in SCHEMES.items():
+            if (words(kinds.word_cutter(scheme.patterns), text), scheme.whole_words) == wanted:
+                return name
     raise ModelError(f"{model.origin} has a pre-tokenizer that is none of {', '.join(SCHEMES)}")
