@@ -33,7 +33,7 @@ def tensor(array: ArrayLike, *, name: str = "") -> Tensor:
         nb = list(array.strides[::-1])
         while len(nb) < 4:
             nb.append(nb[-1] * leaf.ne[len(nb) - 1])
-        leaf.nb = nb[0], nb[1], nb[2], nb[3]
+        leaf = Tensor(type, leaf.ne, nb=(nb[0], nb[1], nb[2], nb[3]))
     leaf.storage, leaf.name = Storage.sharing(array, leaf.nbytes), name
     return leaf
 
@@ -87,12 +87,12 @@ def quantize(array: ArrayLike, type: Type | str, *, name: str = "") -> Tensor:
     return constant(converted.type, converted.ne, lambda: memory, name=name)
 
 
-def set_name(a: Tensor, name: str) -> Tensor:
+def set_name(tensor: Tensor, name: str) -> Tensor:
     """Names the tensor, for messages and printing, and returns it."""
-    a.name = str(name)
-    return a
+    tensor.name = str(name)
+    return tensor
 
 
-def element_size(a: Tensor) -> int:
+def element_size(tensor: Tensor) -> int:
     """The bytes of one element, or of one block of a block format."""
-    return a.type.type_size
+    return tensor.type.type_size

@@ -49,6 +49,7 @@ class Storage:
     def __init__(self, read: Callable[[], Bytes], size: int, *, constant: bool = False, repack: bool = False) -> None:
         self._read = read
         self._held: tuple[Bytes, int] | None = None
+        self._pins: list[object] = []
         self.size = size
         self.constant = constant  # nobody can change these bytes
         self.repack = repack  # the backend may keep a copy in its own layout, in `packed`
@@ -59,7 +60,9 @@ class Storage:
         """The `size` bytes from the array's first element on, which its owner can then neither move nor free."""
         first = array[(slice(0, 1),) * array.ndim].reshape(-1).view(np.uint8)
         memory = np.lib.stride_tricks.as_strided(first, (size,), (1,), writeable=array.flags.writeable)
-        return cls(_Pinned(memory, array), size)
+        storage = cls(lambda: memory, size)
+        storage._pins = _pins(array)
+        return storage
 
     def read(self) -> Bytes:
         """The bytes, without keeping them."""
@@ -74,6 +77,7 @@ class Storage:
             memory = self.read()
             if self.constant:
                 memory.flags.writeable = False
+            self._pins += _pins(memory)
             self._held = memory, address(memory)
         return self._held
 
@@ -83,20 +87,15 @@ class Storage:
         return not self.constant and self.hold()[0].flags.writeable
 
 
-class _Pinned:
-    """Gives an array's bytes, and keeps whatever owns them from releasing them."""
-
-    def __init__(self, memory: Bytes, array: NDArray[Any]) -> None:
-        self.memory = memory
-        while isinstance(array.base, np.ndarray):
-            array = array.base
-        # NumPy will not resize an array that has a weak reference; an mmap will not close while it has a memoryview.
-        self.pins: list[object] = [weakref.ref(array)]
-        with contextlib.suppress(TypeError):
-            self.pins.append(memoryview(array.base))  # type: ignore[arg-type]
-
-    def __call__(self) -> Bytes:
-        return self.memory
+def _pins(array: NDArray[Any]) -> list[object]:
+    """While these live, whatever owns the array's bytes cannot release them."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    # NumPy will not resize an array that has a weak reference; an mmap will not close while it has a memoryview.
+    pins: list[object] = [weakref.ref(array)]
+    with contextlib.suppress(TypeError):
+        pins.append(memoryview(array.base))  # type: ignore[arg-type]
+    return pins
 
 
 class Arena:

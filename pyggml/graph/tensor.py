@@ -6,7 +6,7 @@ import math
 import numbers
 import operator
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -20,18 +20,35 @@ Four = tuple[int, int, int, int]
 MAX_ELEMENTS = 1 << 44  # keeps every size and address far inside 64 bits
 
 
-class Tensor:
+class _Fields:
+    """A tensor while it is being filled in. Only then may its layout be assigned."""
+
+    __slots__ = ("__weakref__", "base", "name", "nb", "ne", "offset", "op", "params", "src", "storage", "type")
+
+    type: Type
+    ne: Four
+    nb: Four
+    op: str
+    src: tuple[Tensor, ...]
+    params: tuple[Any, ...]
+    base: Tensor | None
+    offset: int
+    storage: Storage | None
+    name: str
+
+
+class Tensor(_Fields):
     """A node of a graph. Make one with `tensor`, `new_tensor`, `quantize` or an op.
 
     `ne` holds the four sizes, innermost first, and `nb` the strides in bytes. A view has no memory of its own: it
     lies `offset` bytes into `base`. A leaf's memory is its `storage`; any other tensor gets some from its graph.
     """
 
-    __slots__ = ("__weakref__", "base", "name", "nb", "ne", "offset", "op", "params", "src", "storage", "type")
+    __slots__ = ()
     __array_ufunc__ = None  # makes `array + tensor` call __radd__, so that it stays lazy
 
-    def __init__(
-        self,
+    def __new__(
+        cls,
         type: Type,
         ne: Four,
         op: str = "leaf",
@@ -40,12 +57,13 @@ class Tensor:
         nb: Four | None = None,
         base: Tensor | None = None,
         offset: int = 0,
-    ) -> None:
+    ) -> Tensor:
         if nb is None:
             row = ne[0] // type.block_size * type.type_size
             nb = (type.type_size, row, row * ne[1], row * ne[1] * ne[2])
             if ne[0] * ne[1] * ne[2] * ne[3] > MAX_ELEMENTS:
                 raise ShapeError(f"{op}: a result of {list(ne)} is past the limit of {MAX_ELEMENTS:,} elements")
+        self = _Fields()
         self.type = type
         self.ne = ne
         self.nb = nb
@@ -54,8 +72,20 @@ class Tensor:
         self.params = params
         self.base = base
         self.offset = offset
-        self.storage: Storage | None = None
+        self.storage = None
         self.name = ""
+        self.__class__ = cls  # only now, because ten calls of __setattr__ would double the time to build a graph
+        return self  # type: ignore[return-value]
+
+    def __setattr__(self, field: str, value: Any) -> None:
+        if field == "name":
+            value = str(value)
+        elif field != "storage":  # kernels trust the layout that the op has checked
+            raise AttributeError(f"a tensor's {field} cannot be assigned; make a view, a reshape or a cast")
+        object.__setattr__(self, field, value)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a tensor cannot be copied or pickled; take its values with numpy()")
 
     @property
     def shape(self) -> tuple[int, ...]:

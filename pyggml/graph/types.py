@@ -87,8 +87,9 @@ def as_type(type: Type | str, allowed: tuple[Type, ...] = TYPES) -> Type:
     return found
 
 
-def row_size(type: Type, n: int) -> int:
-    """The bytes that `n` values of `type` take. `n` must be a whole number of blocks."""
-    if n % type.block_size:
-        raise ShapeError(f"a row of {n} values is no multiple of {type}'s block of {type.block_size}")
-    return n // type.block_size * type.type_size
+def row_size(type: Type | str, ne: int) -> int:
+    """The bytes that `ne` values of `type` take. They must be a whole number of blocks."""
+    type = type if isinstance(type, Type) else as_type(type)
+    if ne % type.block_size:
+        raise ShapeError(f"a row of {ne} values is no multiple of {type}'s block of {type.block_size}")
+    return ne // type.block_size * type.type_size

@@ -169,6 +169,7 @@ def copies():
     for old, new, ne in [(F32, F32, (32, 9)), (F32, F16, (9, 8, 4)), (F32, Q8_0, (32, 9)), (Q8_0, F32, (9, 32))]:
         inputs = [Input((96, 3) if old.is_quantized else (48, 6), old), Input(ne, new)]
         yield op("cpy", inputs, lambda a, b, new=new: stored_as(a.reshape(b.shape), new), limit=EXACT)
+    yield op("cpy", [Input((96, 3)), Input((288,), Q4_0)], lambda a, b: stored_as(a, Q4_0), limit=EXACT)
     for type in (*FLOATS, Q8_0, Q4_0):
         n = 96 if type.is_quantized else 77
         for indices in (Input((7,), I64, distinct_below(9)), Input((7, 3), I32, distinct_below(9))):
@@ -177,6 +178,9 @@ def copies():
     yield op("repeat", [Input((7, 1, 3, 1)), Input((21, 5, 6, 2))], ref.tiled, limit=EXACT)
     yield op("repeat", [Input((1, 5), I32, below(9)), Input((3, 5), I32)], ref.tiled, limit=EXACT)
     yield op("pad", [Input(ODD)], lambda x, *p: np.pad(x, [(0, n) for n in p[::-1]]), 3, 0, 2, 1, limit=EXACT)
+    yield op("repeat_4d", [Input((7, 1, 3))], lambda x, *_: np.tile(x, (2, 1, 5, 3)), 21, 5, 3, 2, limit=EXACT)
+    for ne in [(2310,), (10, 231), (10, 33, 7), (10, 3, 11, 7)]:
+        yield op(f"cont_{len(ne)}d", [Input(ODD)], lambda x, *_: x, *ne, limit=EXACT)
     yield op("arange", [], np.arange, -3.0, 40.0, 0.75)
 
 
@@ -201,6 +205,8 @@ def ropes():
         "yarn": (512, 1e4, 0.125, 1.0, 0.9),
     }
     for mode in (gg.ROPE_TYPE_NORMAL, gg.ROPE_TYPE_NEOX):
+        inputs = [Input((82, 3, 5)), Input((5,), I32, below(300))]
+        yield op("rope", inputs, lambda x, p, *rest: ref.rope(x, p, None, *rest, *scalings["plain"], 0, 0), 64, mode)
         for name, scaling in scalings.items():
             for n_dims, has_factors, type in [(82, False, F32), (70, True, F32), (64, False, F16)]:
                 rest = (n_dims, mode, *scaling, 32.0, 1.0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
 from types import CellType, FunctionType
@@ -43,14 +44,16 @@ class NumbaKernel(NamedTuple):
 
 def _checked(function: Any, done: dict[Any, Any]) -> Any:
     """A copy that checks its indices. Numba does not pass that option on, so the functions it names are copied too."""
-    if not isinstance(function, Dispatcher) or function in done:
-        return done[function] if isinstance(function, Dispatcher) else function
+    if not isinstance(function, Dispatcher):
+        return function
+    if function in done:
+        return done[function]
     old = function.py_func
     codes = [old.__code__]
     for code in codes:
         codes += filter(inspect.iscode, code.co_consts)
     names = {name for code in codes for name in code.co_names}
-    if "flat" in names and "flat" not in old.__globals__:
+    if any((i.opname, i.argval) == ("LOAD_ATTR", "flat") for code in codes for i in dis.get_instructions(code)):
         raise TypeError(f"{old.__name__}: Numba cannot check an index into `.flat`; use `.ravel()`, which is a view")
     cells = tuple(CellType() for _ in old.__closure__ or ())
     new = FunctionType(old.__code__, dict(old.__globals__), old.__name__, old.__defaults__, cells)
@@ -70,12 +73,10 @@ def _pointer(context: Any, address: Any) -> Any:
     return types.voidptr(address), emit
 
 
-def _array(address: int, dtype: Any) -> Any:
+@numba.njit  # type: ignore[untyped-decorator]
+def _array_at(address: int, dtype: Any) -> Any:
     data, ne0, ne1, ne2, ne3 = numba.carray(_pointer(address), 5, np.int64)
     return numba.carray(_pointer(data), (ne3, ne2, ne1, ne0), dtype)
-
-
-_array_at = numba.njit(_array)
 
 
 def _reader(stride: int, dtypes: tuple[np.dtype[Any], ...]) -> Any:

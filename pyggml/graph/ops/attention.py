@@ -152,7 +152,7 @@ def _add_sinks(op: str, a: Tensor, sinks: Tensor, n_operands: int) -> Tensor:
         raise mismatch(name, f"the first operand must be the result of {op}, without sinks so far", a)
     if sinks.ne != (a.src[0].ne[2], 1, 1, 1) or a in depth_first([sinks], set()):
         raise mismatch(name, "there must be one sink for each head, not computed from the result", a.src[0], sinks)
-    a.src += (sinks,)
+    object.__setattr__(a, "src", (*a.src, sinks))
     return a
 
 

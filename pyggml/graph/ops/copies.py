@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import operator
 
+import numpy as np
+
 from pyggml.errors import ShapeError
 from pyggml.graph.tensor import Tensor, check_types, check_writable, mismatch, repeats, sizes
 from pyggml.graph.types import ENCODABLE, F32, FLOATS, INTEGERS, TYPES, Type, as_type
@@ -128,7 +130,8 @@ def pad(a: Tensor, p0: int, p1: int = 0, p2: int = 0, p3: int = 0) -> Tensor:
 
 def arange(start: float, stop: float, step: float = 1.0) -> Tensor:
     """`start`, `start + step` and so on, short of `stop`: F32 `[ceil((stop - start) / step)]`."""
-    if not step or not 0 <= (stop - start) / step < math.inf:
+    with np.errstate(all="ignore"):  # counted in F32, or the last step could fall on the other side than in ggml
+        count = (np.float32(stop) - np.float32(start)) / np.float32(step)
+    if not 0 <= count < math.inf:
         raise ShapeError(f"arange: steps of {step} never lead from {start} to {stop}")
-    ne = sizes("arange", F32, (math.ceil((stop - start) / step),))
-    return Tensor(F32, ne, "arange", (), (float(start), float(step)))
+    return Tensor(F32, sizes("arange", F32, (math.ceil(count),)), "arange", (), (float(start), float(step)))

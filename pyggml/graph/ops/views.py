@@ -15,16 +15,18 @@ def _view(op: str, a: Tensor, ne: tuple[int, ...], strides: tuple[int, ...], off
     check_types(op, TYPES, a)
     type, base, offset = a.type, a.base or a, operator.index(offset)
     ne = sizes(op, type, ne)
+    if strides and a.nb[0] != type.type_size and a.ne[0] > 1:
+        raise mismatch(op, f"a view's rows have no gaps, unlike those with strides {list(a.nb)}; call cont first", a)
     nb = [type.type_size, *map(operator.index, strides or (ne[0] // type.block_size * type.type_size,))]
     while len(nb) < 4:
         nb.append(nb[-1] * ne[len(nb) - 1])
-    if offset < 0 or min(nb) < 0 or max(nb) >= 1 << 62:
+    if offset < 0 or min(nb) < 0 or max(a.offset + offset, *nb) >= 1 << 62:
         raise mismatch(op, f"the offset {offset} and strides {nb} must be byte counts, none negative", a)
     if type.is_quantized and any(n % type.type_size for n in (offset, *nb)):
         raise mismatch(op, f"the offset {offset} and strides {nb} must be whole blocks of {type.type_size} bytes", a)
     view = Tensor(type, ne, "view", (a,), (offset,), (nb[0], nb[1], nb[2], nb[3]), base, a.offset + offset)
     end = view.offset + view.nbytes
-    if end > base.nbytes:
+    if end > base.nbytes and view.nbytes:
         where = f"{list(view.shape[::-1])} with strides {nb} covers bytes {view.offset} to {end}"
         raise mismatch(op, f"a view of {where}, outside the {base.nbytes} bytes of {describe(base)}", a)
     return view
