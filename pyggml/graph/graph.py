@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import threading
+import weakref
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,9 +22,16 @@ from pyggml.graph.types import BF16, F32, TYPES
 if TYPE_CHECKING:
     from pyggml.cpu.program import Program
 
-__all__ = ["MAX_THREADS", "Arena", "Graph", "default_threads"]
+__all__ = ["MAX_THREADS", "Arena", "Graph", "default_threads", "is_in_a_graph"]
 
 MAX_THREADS = 1024
+
+_alive: weakref.WeakValueDictionary[int, Graph] = weakref.WeakValueDictionary()
+
+
+def is_in_a_graph(tensor: Tensor) -> bool:
+    """Whether a graph that still exists has this node."""
+    return any((graph := reference()) and tensor in graph._seen for reference in _alive.valuerefs())
 
 
 class Graph:
@@ -40,6 +48,7 @@ class Graph:
         self._program: Program | None = None
         self._last_run: Program | None = None  # that one, or a copy with probes in it
         self._lock = threading.RLock()
+        _alive[id(self)] = self
         self.expand(*outputs)
 
     def expand(self, *outputs: Tensor) -> Graph:

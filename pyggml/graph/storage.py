@@ -66,7 +66,7 @@ class Storage:
 
     def read(self) -> Bytes:
         """The bytes, without keeping them."""
-        memory = self._read()
+        memory = np.asarray(self._read())
         if memory.dtype != np.uint8 or memory.size != self.size or not memory.flags.c_contiguous:
             raise ValueError(f"read() must give {self.size} contiguous uint8, not {memory.size} of {memory.dtype}")
         return memory.reshape(-1)

@@ -6,6 +6,7 @@ import math
 import operator
 from typing import NamedTuple
 
+from pyggml.graph.graph import is_in_a_graph
 from pyggml.graph.order import depth_first
 from pyggml.graph.tensor import Tensor, check_types, mismatch, repeats
 from pyggml.graph.types import F16, F32, FLOATS, I32, REALS
@@ -152,6 +153,8 @@ def _add_sinks(op: str, a: Tensor, sinks: Tensor, n_operands: int) -> Tensor:
         raise mismatch(name, f"the first operand must be the result of {op}, without sinks so far", a)
     if sinks.ne != (a.src[0].ne[2], 1, 1, 1) or a in depth_first([sinks], set()):
         raise mismatch(name, "there must be one sink for each head, not computed from the result", a.src[0], sinks)
+    if is_in_a_graph(a):
+        raise mismatch(name, "this changes the node, so call it before the node joins a graph", a)
     object.__setattr__(a, "src", (*a.src, sinks))
     return a
 
