@@ -24,7 +24,7 @@ from pyggml.kv.store import Store
 from pyggml.nn.step import Hook, LayerCache, Step, Taps
 from pyggml.nn.transformer import Transformer
 
-MAX_PLANS = 12
+MAX_PLANS = 32
 
 Floats = NDArray[np.float32]
 

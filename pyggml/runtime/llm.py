@@ -44,8 +44,7 @@ class Stream:
     def close(self) -> None:
         """Stops the answer, from any thread. Its cells become a stored prefix, which others may reuse or evict."""
         self._closed = True
-        if self._request.outcome is None:
-            self._scheduler.cancel(self._request)
+        self._scheduler.cancel(self._request)
 
     def __iter__(self) -> Self:
         return self
@@ -71,8 +70,7 @@ class Stream:
         self.close()
 
     def __del__(self) -> None:
-        if self._request.outcome is None:
-            self._scheduler.cancel(self._request, wait=False)
+        self._scheduler.cancel(self._request, wait=False)
 
 
 class LLM:
@@ -129,15 +127,15 @@ class LLM:
         """As `generate` for each prompt, with as many running at once as fit. What they share is evaluated once."""
         if isinstance(prompts, str):
             raise TypeError("generate_batch takes a list of prompts; use generate for one")
-        requests = [self._request(prompt, options) for prompt in prompts]
-        streams = [Stream(self._open(), request) for request in requests]
+        requests, scheduler = [self._request(prompt, options) for prompt in prompts], self._open()
+        streams = [Stream(scheduler, request) for request in requests]
         try:
             for stream in streams:
                 for _ in stream:
                     pass
         finally:
             for request in requests:
-                request.cancelled = True
+                scheduler.cancel(request, wait=False)
             for stream in streams:
                 stream.close()
         return [cast(Completion, stream.completion) for stream in streams]

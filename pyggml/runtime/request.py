@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from array import array
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
@@ -34,8 +34,8 @@ class Options(TypedDict, total=False):
     frequency_penalty: float | None
     logit_bias: Mapping[int, float] | None
     seed: int | None
-    stop: str | Iterable[str] | None
-    logits_processors: Iterable[LogitsProcessor] | None
+    stop: str | Sequence[str] | None
+    logits_processors: Sequence[LogitsProcessor] | None
     json_schema: Mapping[str, Any] | None
     logprobs: int | None
     ignore_eos: bool | None
@@ -62,7 +62,7 @@ class Completion:
 
 
 class Request:
-    """Only the thread that runs a step changes a request, except that any may set `cancelled` and take `pieces`."""
+    """Only the thread that runs a step changes a request, except that its reader takes the `pieces`."""
 
     def __init__(self, model: Model, prompt: array[int], options: dict[str, Any], *, room: int, is_chat: bool) -> None:
         if unknown := options.keys() - Options.__annotations__.keys():
@@ -81,7 +81,6 @@ class Request:
 
         self.seq = -1  # its sequence in the cache, while it runs
         self.stored: int | None = None  # the stored copy of as much of its prompt as is done
-        self.cancelled = False
         self.pieces = deque[str]()  # text that the caller has not taken yet
         self.logprobs: list[TokenLogprob] = []
         self.outcome: Completion | Exception | None = None

@@ -7,7 +7,7 @@ import operator
 import random
 from array import array
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,7 +84,7 @@ class Sampler:
         frequency_penalty: float = 0.0,
         logit_bias: Mapping[int, float] | None = None,
         seed: int | None = None,
-        logits_processors: Iterable[LogitsProcessor] = (),
+        logits_processors: Sequence[LogitsProcessor] = (),
     ) -> None:
         self._n_prompt = n_prompt
         self._temperature = real("temperature", temperature, 0)
@@ -97,7 +97,7 @@ class Sampler:
         self._biased = token_ids(bias, n_vocab) if bias else None
         self._biases = [value if value == -math.inf else real("a logit_bias", value) for value in bias.values()]
         self._random = random.Random(None if seed is None else str(operator.index(seed))).random
-        self._processors = [logits_processors] if callable(logits_processors) else list(logits_processors)
+        self._processors = list(logits_processors)
         if not all(map(callable, self._processors)):
             raise TypeError("each logits processor must be a function (token_ids, logits) -> logits")
         plain = not (self._repetition != 1 or self._presence or self._frequency or bias or self._processors)

@@ -21,6 +21,7 @@ from pyggml.runtime.request import FinishReason, Request
 MAX_RUNNING = 64
 CHUNK_BESIDE_STREAMS = 128  # the tokens in a step while some request is generating, which waits for the whole step
 HEADROOM = 16  # cells left for each running request when another joins, so that it is not suspended again at once
+LOOKAHEAD = 256  # how many waiting requests are considered at a time
 MIN_SHARED = 8  # a common start of this many tokens is worth waiting for
 
 _LOGITS = Outputs()
@@ -33,10 +34,13 @@ class Scheduler:
 
     def __init__(self, decoder: Decoder) -> None:
         self.decoder, self._store = decoder, decoder.store
-        self._arrived = deque[Request]()  # the one list that is touched out of turn
+        self._arrived, self._cancelled = (
+            deque[Request](),
+            deque[Request](),
+        )  # the only lists that are touched out of turn
         self._waiting: list[Request] = []
         self._running: list[Request] = []  # oldest first
-        self._review_due = False  # whether a waiting request may have been cancelled, or may now fit
+        self._review_due = False  # whether a request has come or gone, or a waiting one may now fit
         size = self._store.size
         self._max_running = min(MAX_RUNNING, size.n_ubatch, size.n_seq_max if self._store.recycling else MAX_RUNNING)
 
@@ -57,6 +61,7 @@ class Scheduler:
             request.finish("length")
         else:
             self._arrived.append(request)
+            self._review_due = True
 
     def wait(self, request: Request) -> None:
         """Runs steps, or lets other threads run them, until the request has text to give or has ended."""
@@ -65,18 +70,20 @@ class Scheduler:
 
     def cancel(self, request: Request, *, wait: bool = True) -> None:
         """Ends the request before the next step."""
-        request.cancelled = self._review_due = True
-        if wait and self._turn != threading.get_ident():
-            self._take_turn(self._end_cancelled, lambda: request.outcome is not None)
+        if request.outcome is None:
+            self._cancelled.append(request)
+            self._review_due = True
+        if wait and request.outcome is None and self._turn != threading.get_ident():
+            self._take_turn(self._drop_cancelled, lambda: request.outcome is not None)
 
     def alone(self, work: Callable[[], None], *, cancel: bool = False) -> None:
         """Runs `work` with all requests suspended, or cancelled."""
 
         def turn() -> None:
             self._take_arrivals()
-            for request in (*self._waiting, *self._running) if cancel else ():
-                request.cancelled = True
-            self._end_cancelled()
+            if cancel:
+                self._cancelled += self._running + self._waiting
+            self._drop_cancelled()
             self._suspend(len(self._running))
             work()
 
@@ -116,10 +123,11 @@ class Scheduler:
     # All that follows runs in a turn.
 
     def _step(self) -> None:
-        if self._arrived or self._review_due or not self._running:
+        if self._review_due or not self._running:
             self._store.check_open()
             self._review_due = False
-            self._end_cancelled()
+            self._drop_cancelled()
+            self._take_arrivals()
             self._admit()
         if self._running:
             self._advance()
@@ -128,10 +136,18 @@ class Scheduler:
         while self._arrived:
             self._waiting.append(self._arrived.popleft())
 
-    def _end_cancelled(self) -> None:
-        self._take_arrivals()
-        for request in [request for request in (*self._running, *self._waiting) if request.cancelled]:
-            self._end(request, "cancelled")
+    def _drop_cancelled(self) -> None:
+        """Each request stays listed until it has been dealt with, in case of an interruption."""
+        while self._cancelled:
+            self._take_arrivals()
+            request = self._cancelled[0]
+            if request.outcome is None:
+                self._store.release(request.seq)
+                for requests in (self._running, self._waiting):
+                    if request in requests:
+                        requests.remove(request)
+                request.finish("cancelled")
+            self._cancelled.popleft()
 
     def _n_pending(self, request: Request) -> int:
         """How many of its tokens are not in the cache."""
@@ -140,7 +156,7 @@ class Scheduler:
     def _admit(self) -> None:
         """Starts waiting requests in their order, each on the longest stored prefix, for as long as they fit."""
         store = self._store
-        for request in list(self._waiting):
+        for request in self._waiting[:LOOKAHEAD]:
             if len(self._running) >= self._max_running:
                 break
             reusable = np.array(request.tokens[:-1], np.int64)  # the last token is evaluated for its logits
@@ -230,10 +246,10 @@ class Scheduler:
             self._running.remove(request)
 
     def _end(self, request: Request, ending: FinishReason | Exception) -> None:
-        request.cancelled = self._review_due = True  # so that the next step finishes this if it is interrupted
+        self.cancel(request, wait=False)  # which ends it even if the following lines are interrupted
         self._store.release(request.seq)
+        self._running.remove(request)  # before the outcome is set, because other threads watch that
         if isinstance(ending, Exception):
             request.outcome = ending
-        elif request.outcome is None:
+        else:
             request.finish(ending)
-        (self._running if request in self._running else self._waiting).remove(request)
