@@ -41,7 +41,7 @@ def main():
     seconds, speed, peak, cache = map(statistics.median, zip(*runs, strict=True))
     print(f"first token of a 16-token prompt after {seconds:.2f} s, then {speed:.1f} tokens a second")
     print(
-        f"peak {peak / 1e6:.0f} MB, for a file of {os.path.getsize(args.model) / 1e6:.0f} and a cache of {cache / 1e6:.0f}"
+        f"peak {peak / 1e6:.0f} MB; the file has {os.path.getsize(args.model) / 1e6:.0f}, the cache {cache / 1e6:.0f}"
     )
 
 

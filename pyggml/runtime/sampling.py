@@ -130,7 +130,8 @@ class Sampler:
     def pick(self, candidates: tuple[Sequence[int], Sequence[float]]) -> int:
         """One of the candidates: ids and their logits, best first."""
         ids, logits = candidates
-        top, temperature, total, masses = logits[0], self._temperature or 1.0, 0.0, []
+        top, temperature, total = logits[0], self._temperature or 1.0, 0.0
+        masses: list[float] = []  # of the best one, the best two, and so on
         last = 0  # the last candidate that passes min-p
         for logit in logits[: self._top_k]:
             weight = math.exp((logit - top) / temperature)

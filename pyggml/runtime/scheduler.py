@@ -123,7 +123,7 @@ class Scheduler:
     # All that follows runs in a turn.
 
     def _step(self) -> None:
-        if self._review_due or not self._running:
+        if self._review_due or not self._running or self._store.closed:
             self._store.check_open()
             self._review_due = False
             self._drop_cancelled()
