@@ -79,7 +79,8 @@ class LatentAttention:
         latent, k_rope = cut(nn.split_heads(self.attn_kv_a_mqa(h), 1), self.rank)
         k = gg.concat(self.attn_kv_a_norm(latent), self.rope(k_rope, step.positions))  # [k_dim, 1, n_tokens]
 
-        latents = nn.attention(step.tap("Qcur", q, i), step.tap("Kcur", k, i), None, step.cache[i], scale=self.scale)
+        q, k = step.tap("Qcur", q, i), step.tap("Kcur", k, i)
+        latents = nn.attention(q, k, None, step.cache[i], scale=self.scale, wanted_only=True)
         heads = each_head(self.attn_v_b, nn.split_heads(latents, self.n_head))  # [v_dim, n_head, n_tokens]
         return self.attn_output(gg.cont_2d(heads, heads.ne[0] * self.n_head, heads.ne[2]))
 
@@ -105,8 +106,8 @@ class Block:
 
     def __call__(self, x: Tensor, step: nn.Step) -> Tensor:
         i = self.index
-        x = x + step.tap("attn_out", self.attention(step.tap("attn_norm", self.attn_norm(x), i), step), i)
-        x = step.tap("ffn_inp", step.wanted_rows(x, i), i)
+        h = step.tap("attn_norm", self.attn_norm(x), i)
+        x = step.tap("ffn_inp", step.wanted_rows(x, i) + step.tap("attn_out", self.attention(h, step), i), i)
         h = step.tap("ffn_norm", self.ffn_norm(x), i)
         y = self.ffn(h) if self.shared_experts is None else self.ffn(h) + self.shared_experts(h)
         return x + step.tap("ffn_out", y, i)

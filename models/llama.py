@@ -62,7 +62,7 @@ class Block:
         q = step.tap("Qcur", self.rope(q, step.positions), i)
         k = step.tap("Kcur", self.rope(k, step.positions), i)
         v = step.tap("Vcur", nn.split_heads(self.attn_v(h), self.n_head_kv), i)
-        heads = nn.attention(q, k, v, step.cache[i], scale=self.scale, softcap=self.softcap)
+        heads = nn.attention(q, k, v, step.cache[i], scale=self.scale, softcap=self.softcap, wanted_only=True)
         return step.tap("attn_out", self.attn_output(heads), i)
 
     def feed_forward(self, x: Tensor, step: nn.Step) -> Tensor:
@@ -71,7 +71,7 @@ class Block:
         return step.tap("ffn_out", self.ffn(h), self.index)
 
     def __call__(self, x: Tensor, step: nn.Step) -> Tensor:
-        x = step.tap("ffn_inp", step.wanted_rows(x + self.attend(x, step), self.index), self.index)
+        x = step.tap("ffn_inp", step.wanted_rows(x, self.index) + self.attend(x, step), self.index)
         return x + self.feed_forward(x, step)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pyggml.graph import ops
 from pyggml.graph.tensor import Tensor
-from pyggml.graph.types import F32
+from pyggml.graph.types import F16, F32
 from pyggml.nn import layers
 from pyggml.nn.step import LayerCache
 
@@ -17,24 +17,37 @@ def split_heads(x: Tensor, n_head: int) -> Tensor:
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor | None, cache: LayerCache, *, scale: float, softcap: float = 0.0
+    q: Tensor,
+    k: Tensor,
+    v: Tensor | None,
+    cache: LayerCache,
+    *,
+    scale: float,
+    softcap: float = 0.0,
+    wanted_only: bool = False,
 ) -> Tensor:
     """Stores `k` and `v` in `cache`, which is `step.cache[i]`, and lets `q` attend to all that its sequence holds.
 
     `q` `[k_dim, n_head, n_tokens]`, `k` `[k_dim, n_head_kv, n_tokens]` and `v` `[v_dim, n_head_kv, n_tokens]` give
     `[v_dim * n_head, n_tokens]`. `v` is None where the layout has `v_in_k`. Scores are scaled, capped, then masked.
+    With `wanted_only`, the result has just the rows that `step.wanted_rows` keeps.
     """
     buffers, weights_name = cache.buffers, f"{WEIGHTS}-{cache.index}"
     keys, values = buffers.append(k, v, cache.cells, cache.mask.ne[0])  # [dim, n_kv, n_head_kv]
     cache.writes.extend((keys, values))
+    mask = cache.mask
+    if wanted_only and cache.wanted is not None:
+        k_dim, n_head, n_tokens, _ = q.ne
+        q = split_heads(ops.get_rows(ops.cont_2d(q, k_dim * n_head, n_tokens), cache.wanted), n_head)
+        mask = ops.get_rows(mask, cache.wanted).cast(F16)
     queries = buffers.rotate_k(q).permute(0, 2, 1)  # [k_dim, n_tokens, n_head]
 
     if cache.flash and not cache.taps.watches(weights_name):
-        heads = ops.flash_attn_ext(queries, keys, values, cache.mask, scale, 0.0, softcap)
+        heads = ops.flash_attn_ext(queries, keys, values, mask, scale, 0.0, softcap)
     else:
         scores = ops.mul_mat(keys.cast(F32) if keys.type.is_quantized else keys, queries)  # [n_kv, n_tokens, n_head]
         scores = layers.softcap(scores, softcap / scale)  # the same as capping after the scale
-        weights = cache.taps(weights_name, ops.soft_max_ext(scores, cache.mask, scale))
+        weights = cache.taps(weights_name, ops.soft_max_ext(scores, mask, scale))
         # mul_mat sums along rows, and here the sum is over cells: that is why V is best stored transposed.
         columns = (values.cast(F32) if values.type.is_quantized else values).transpose()  # [n_kv, v_dim, n_head_kv]
         heads = ops.mul_mat(columns if buffers.v_transposed else columns.cont(), weights).permute(0, 2, 1).cont()

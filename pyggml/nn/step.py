@@ -44,6 +44,7 @@ class LayerCache:
     buffers: LayerBuffers
     cells: Tensor  # [n_tokens]: where the new keys and values go
     mask: Tensor  # F16 [n_kv, n_tokens]
+    wanted: Tensor | None  # in the last block, the rows whose logits are wanted, unless that is all of them
     flash: bool
     taps: Taps
     writes: list[Tensor]  # these run even if no logit depends on them
@@ -52,19 +53,17 @@ class LayerCache:
 class Step:
     """The inputs of one pass: I32 `positions` `[n_tokens]`, and `cache[i]` for block i to hand to `attention`."""
 
-    def __init__(self, positions: Tensor, cache: Sequence[LayerCache], wanted: Tensor | None, taps: Taps) -> None:
+    def __init__(self, positions: Tensor, cache: Sequence[LayerCache]) -> None:
         self.positions, self.cache = positions, cache
-        self._wanted, self._taps = wanted, taps
 
     def tap(self, name: str, x: Tensor, index: int | None = None) -> Tensor:
         """Names a tensor `name`, or `name-index`, for `trace` and hooks. Go on with the tensor that this returns.
 
         The tokens must be its last dimension.
         """
-        return self._taps(name if index is None else f"{name}-{index}", x)
+        return self.cache[0].taps(name if index is None else f"{name}-{index}", x)
 
     def wanted_rows(self, x: Tensor, index: int) -> Tensor:
         """In the last block, only the rows of `x` `[n, n_tokens]` whose logits are wanted; elsewhere, all of `x`."""
-        if self._wanted is None or index < len(self.cache) - 1 or x.ne[1] == self._wanted.ne[0]:
-            return x
-        return ops.get_rows(x, self._wanted)
+        wanted = self.cache[index].wanted
+        return x if wanted is None or x.ne[1] == wanted.ne[0] else ops.get_rows(x, wanted)

@@ -123,7 +123,7 @@ class Decoder:
         inputs = {
             t.window: (new_tensor(I64, 2), new_tensor(F16, t.n_kv(self.store.n_pad), 2)) for t, *_ in self._tables
         }
-        step = Step(new_tensor(I32, 2), self._layer_caches(inputs, False, taps, []), None, taps)
+        step = self._step(new_tensor(I32, 2), inputs, None, False, taps, [])
         self.network(new_tensor(F32, self.network.n_embd, 2), step)
         return taps.tensors
 
@@ -189,9 +189,7 @@ class Decoder:
             for (table, cells, mask), n in zip(self._tables, n_kv, strict=True)
         }
         wanted = self._wanted.first(n_logits) if 0 < n_logits < n_tokens else None
-        step = Step(
-            self._positions.first(n_tokens), self._layer_caches(inputs, self._flash_attn, taps, writes), wanted, taps
-        )
+        step = self._step(self._positions.first(n_tokens), inputs, wanted, self._flash_attn, taps, writes)
         x = (
             network.embed(self._tokens.first(n_tokens))
             if from_tokens
@@ -201,13 +199,23 @@ class Decoder:
             network(x, step), outputs if n_logits else outputs._replace(logits=False), taps, writes, self._arena
         )
 
-    def _layer_caches(
-        self, inputs: Mapping[int | None, tuple[Tensor, Tensor]], flash: bool, taps: Taps, writes: list[Tensor]
-    ) -> list[LayerCache]:
-        return [
-            LayerCache(index, layer, *inputs[layer.layout.window], flash, taps, writes)
-            for index, layer in enumerate(self.store.layers)
+    def _step(
+        self,
+        positions: Tensor,
+        inputs: Mapping[int | None, tuple[Tensor, Tensor]],
+        wanted: Tensor | None,
+        flash: bool,
+        taps: Taps,
+        writes: list[Tensor],
+    ) -> Step:
+        layers = self.store.layers
+        caches = [
+            LayerCache(
+                i, layer, *inputs[layer.layout.window], wanted if layer is layers[-1] else None, flash, taps, writes
+            )
+            for i, layer in enumerate(layers)
         ]
+        return Step(positions, caches)
 
 
 def _micro_batches(runs: Sequence[Run], size: int) -> Iterator[list[Run]]:
