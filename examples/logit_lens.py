@@ -21,7 +21,7 @@ best, confidence = probabilities.argmax(-1), probabilities.max(-1)
 
 
 def word(token):
-    return ascii(model.tokenizer.decode([token], special=True))[1:-1].strip()[:12]
+    return ascii(model.tokenizer.decode([token], special=True))[1:-1].strip()[:12] or "space"
 
 
 plt.rcParams["text.parse_math"] = False  # a token may hold dollar signs
