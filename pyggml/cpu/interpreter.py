@@ -3,6 +3,7 @@
 Nodes come in levels, whose tasks are independent. Each thread owns an equal slice of a level's tasks, so that it
 streams through neighbouring memory, and then helps with the slices of slower threads. A level is over when its tasks
 are done, not when every thread has arrived: a thread that is asleep or descheduled holds nobody up.
+While a thread waits it fetches its slice of the next weights, so that memory stays busy between two products.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from pyggml.cpu.simd import (
     helper,
     pause,
     peek,
+    prefetch,
 )
 
 ffi = cffi.FFI()
@@ -29,6 +31,7 @@ ffi.cdef("""
         int64_t arguments;
         int64_t first_task;  // tasks are numbered through the whole table, which ends with an empty node
         int64_t level_size;  // nodes in this node's level
+        int64_t next_weights, next_size;  // what the next level that streams weights will read
     } node;
 
     typedef struct {
@@ -45,7 +48,7 @@ ffi.cdef("""
 """)
 
 NODE = ffi.sizeof("node")
-KERNEL, ARGUMENTS, FIRST_TASK, LEVEL_SIZE = (field.offset for _, field in ffi.typeof("node").fields)
+KERNEL, ARGUMENTS, FIRST_TASK, LEVEL_SIZE, NEXT_WEIGHTS, NEXT_SIZE = (f.offset for _, f in ffi.typeof("node").fields)
 (
     FIRST_NODE, END_NODE, N_THREADS, SCRATCH, SCRATCH_SIZE, STATUS, YIELD_CPU, SLEEP, SLEEP_TIME, CURSORS,
     LAST_RUN, OPEN_RUN, N_INSIDE, N_DONE,
@@ -55,6 +58,8 @@ KERNEL, ARGUMENTS, FIRST_TASK, LEVEL_SIZE = (field.offset for _, field in ffi.ty
 HELP_AFTER = 16  # looks at the other slices; at once would only pull their cursors out of their owners' caches
 YIELD_AFTER = 256  # offers its core to other threads
 SLEEP_AFTER = 8192  # sleeps; some milliseconds, which outlasts the Python between two decoding steps
+
+MAX_FETCHED = 192 << 10  # bytes; they must stay in the L2 cache until they are used
 
 
 @helper
@@ -95,13 +100,22 @@ def run_slice(team: int, node: int, end: int, owner: int, scratch: int) -> None:
 def run_levels(team: int, thread: int) -> None:
     node, n_threads = peek(team + FIRST_NODE), peek(team + N_THREADS)
     scratch = peek(team + SCRATCH) + thread * peek(team + SCRATCH_SIZE)
+    weights = fetched = fetch_end = 0
     while node < peek(team + END_NODE):
+        if weights != peek(node + NEXT_WEIGHTS):
+            weights, size = peek(node + NEXT_WEIGHTS), peek(node + NEXT_SIZE) // n_threads
+            fetched = weights + thread * size
+            fetch_end = fetched + min(size, MAX_FETCHED)
         next_level = node + peek(node + LEVEL_SIZE) * NODE
         end, visited, turns = peek(next_level + FIRST_TASK), 0, 0
         while atomic_load(team + N_DONE) < end:
             if visited == 0 or (turns >= HELP_AFTER and visited < n_threads):
                 run_slice(team, node, end, (thread + visited) % n_threads, scratch)
                 visited += 1
+            elif fetched < fetch_end:
+                for line in range(8):
+                    prefetch(fetched + line * CACHE_LINE)
+                fetched, turns = fetched + 8 * CACHE_LINE, turns + 1
             else:
                 wait(team, turns)
                 turns += 1

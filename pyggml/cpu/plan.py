@@ -29,6 +29,7 @@ class Step(NamedTuple):
     n_tasks: int
     nanoseconds: float  # on one core, roughly
     scratch: int  # bytes of its own that a task needs
+    weights: Tensor | None = None  # a leaf that the tasks read from start to end, and which is worth fetching early
 
 
 class Plan:
@@ -48,11 +49,18 @@ class Plan:
         self._shared: dict[Hashable, Any] = {}
 
     def add(
-        self, kernel: Kernel, arguments: tuple[Any, ...], n_tasks: int, nanoseconds: float, *, scratch: int = 0
+        self,
+        kernel: Kernel,
+        arguments: tuple[Any, ...],
+        n_tasks: int,
+        nanoseconds: float,
+        *,
+        scratch: int = 0,
+        weights: Tensor | None = None,
     ) -> None:
         """Appends a step."""
         if n_tasks:
-            self.steps.append(Step(self.node, kernel, arguments, n_tasks, nanoseconds, scratch))
+            self.steps.append(Step(self.node, kernel, arguments, n_tasks, nanoseconds, scratch, weights))
 
     def add_split(
         self, kernel: int, arguments: tuple[Any, ...], count: int, nanoseconds: float, *, scratch: int = 0

@@ -81,7 +81,7 @@ class Program:
         rows: list[list[int]] = []
         pauses, n_tasks, nanoseconds = [0], 0, 0.0
         calls: list[list[Callable[[Memory], None]]] = [[]]  # the Python steps that follow each stretch
-        for level in self.levels:
+        for level, ahead in zip(self.levels, _next_weights(self.levels), strict=True):
             if calls[-1] or nanoseconds > PAUSE_NS * self._n_threads:
                 pauses.append(len(rows))
                 calls.append([])
@@ -90,7 +90,7 @@ class Program:
             for step in level:
                 if callable(step.kernel):
                     continue
-                rows.append([step.kernel, 8 * len(words), n_tasks, len(level) - len(calls[-1])])
+                rows.append([step.kernel, 8 * len(words), n_tasks, len(level) - len(calls[-1]), *ahead])
                 self._encode_arguments(step, words, in_arena)
                 n_tasks += step.n_tasks
                 nanoseconds += step.nanoseconds
@@ -100,7 +100,7 @@ class Program:
         first_word = address(self._words)
         for row in rows:
             row[1] += first_word
-        self._table: Any = ffi.new("node[]", [*rows, [0, 0, n_tasks, 0]])
+        self._table: Any = ffi.new("node[]", [*rows, [0, 0, n_tasks]])
         bounds = [int(ffi.cast("intptr_t", self._table)) + NODE * row for row in (*pauses, len(rows))]
         self._stretches = list(zip(itertools.pairwise(bounds), calls, strict=True)) if self.levels else []
 
@@ -115,6 +115,15 @@ class Program:
                 words += value.nb
             else:
                 words.append(_WORD.unpack(_FLOAT.pack(value))[0] if kind is float else value)
+
+
+def _next_weights(levels: list[list[Step]]) -> list[tuple[int, int]]:
+    """For each level, the address and size of the next weights after it. Those of one level were packed in a row."""
+    ahead = [(0, 0)]
+    for level in reversed(levels[1:]):
+        storages = [step.weights.storage for step in level if step.weights and step.weights.storage]
+        ahead.append((storages[0].hold()[1], sum(storage.size for storage in storages)) if storages else ahead[-1])
+    return ahead[::-1][: len(levels)]
 
 
 def _whole_pages(size: int) -> int:

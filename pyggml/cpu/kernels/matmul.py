@@ -120,8 +120,9 @@ def _add_product(plan: Plan, node: Tensor, addend: Tensor | None, batches: Tenso
 
     operands = panels or dense(plan, weights, type), x, addend or x, out, batches, routes
     product = Product(*operands, k, panels is not None, addend is not None, n_panel_parts, n_route_parts)
+    stream = panels if node.op == "mul_mat" else None  # nobody knows beforehand which experts will be read
     n_tasks = n_batches * n_route_parts * n_panel_parts
-    plan.add(matmul(type), product, n_tasks, nanoseconds, scratch=0 if panels else PANEL * row_bytes)
+    plan.add(matmul(type), product, n_tasks, nanoseconds, scratch=0 if panels else PANEL * row_bytes, weights=stream)
 
 
 def _in_order(plan: Plan, n_rows: int, matrices: tuple[int, int], n_outer: int) -> tuple[Tensor, Tensor]:
