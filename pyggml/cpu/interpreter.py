@@ -8,6 +8,8 @@ While a thread waits it fetches its slice of the next weights, so that memory st
 
 from __future__ import annotations
 
+from typing import Any
+
 import cffi
 
 from pyggml.cpu.kernel_cache import Body, kernel
@@ -38,21 +40,33 @@ ffi.cdef("""
         int64_t first_node, end_node, n_threads;
         int64_t scratch, scratch_size;  // for each thread
         int64_t status;                 // points to a word that a kernel sets to stop the run
+    } job;
+
+    typedef struct {
+        int64_t job;
         int64_t yield_cpu, sleep, sleep_time;
         int64_t cursors;                // for each slice a cache line, with the first task that nobody has claimed
-        int64_t last_run, apart_0[5];
+        int64_t last_run, apart_0[2];
         int64_t open_run, apart_1[7];   // the number of the run that workers may join, or 0
         int64_t n_inside, apart_2[7];   // the workers that may be reading the table
         int64_t n_done, apart_3[7];
     } team;
 """)
 
+
+def address_of(pointer: Any) -> int:
+    """A cffi pointer, array or function as an integer."""
+    return int(ffi.cast("intptr_t", pointer))
+
+
+def _offsets(struct: str) -> list[int]:
+    return [field.offset for name, field in ffi.typeof(struct).fields if not name.startswith("apart")]
+
+
 NODE = ffi.sizeof("node")
-KERNEL, ARGUMENTS, FIRST_TASK, LEVEL_SIZE, NEXT_WEIGHTS, NEXT_SIZE = (f.offset for _, f in ffi.typeof("node").fields)
-(
-    FIRST_NODE, END_NODE, N_THREADS, SCRATCH, SCRATCH_SIZE, STATUS, YIELD_CPU, SLEEP, SLEEP_TIME, CURSORS,
-    LAST_RUN, OPEN_RUN, N_INSIDE, N_DONE,
-) = (field.offset for name, field in ffi.typeof("team").fields if not name.startswith("apart"))  # fmt: skip
+KERNEL, ARGUMENTS, FIRST_TASK, LEVEL_SIZE, NEXT_WEIGHTS, NEXT_SIZE = _offsets("node")
+FIRST_NODE, END_NODE, N_THREADS, SCRATCH, SCRATCH_SIZE, STATUS = _offsets("job")
+JOB, YIELD_CPU, SLEEP, SLEEP_TIME, CURSORS, LAST_RUN, OPEN_RUN, N_INSIDE, N_DONE = _offsets("team")
 
 # Turns of a waiting loop, after which a thread:
 HELP_AFTER = 16  # looks at the other slices; at once would only pull their cursors out of their owners' caches
@@ -73,9 +87,9 @@ def wait(team: int, turns: int) -> None:
 
 
 @helper
-def run_slice(team: int, node: int, end: int, owner: int, scratch: int) -> None:
+def run_slice(team: int, job: int, node: int, end: int, owner: int, scratch: int) -> None:
     """Claims and runs what is left of one thread's slice of the level that starts at `node` and ends at task `end`."""
-    n_threads, begin = peek(team + N_THREADS), peek(node + FIRST_TASK)
+    n_threads, begin = peek(job + N_THREADS), peek(node + FIRST_TASK)
     first = begin + ((end - begin) * owner + n_threads - 1) // n_threads
     last = begin + ((end - begin) * (owner + 1) + n_threads - 1) // n_threads
     cursor, finished = peek(team + CURSORS) + owner * CACHE_LINE, 0
@@ -87,7 +101,7 @@ def run_slice(team: int, node: int, end: int, owner: int, scratch: int) -> None:
         if compare_and_swap(cursor, seen, task + 1):
             while task >= peek(node + NODE + FIRST_TASK):
                 node += NODE
-            if atomic_load(peek(team + STATUS)) == 0:
+            if atomic_load(peek(job + STATUS)) == 0:
                 offset = peek(node + FIRST_TASK)
                 n_tasks = peek(node + NODE + FIRST_TASK) - offset
                 call_address(peek(node + KERNEL), peek(node + ARGUMENTS), task - offset, n_tasks, scratch)
@@ -97,11 +111,11 @@ def run_slice(team: int, node: int, end: int, owner: int, scratch: int) -> None:
 
 
 @helper
-def run_levels(team: int, thread: int) -> None:
-    node, n_threads = peek(team + FIRST_NODE), peek(team + N_THREADS)
-    scratch = peek(team + SCRATCH) + thread * peek(team + SCRATCH_SIZE)
+def run_levels(team: int, job: int, thread: int) -> None:
+    node, n_threads = peek(job + FIRST_NODE), peek(job + N_THREADS)
+    scratch = peek(job + SCRATCH) + thread * peek(job + SCRATCH_SIZE)
     weights = fetched = fetch_end = 0
-    while node < peek(team + END_NODE):
+    while node < peek(job + END_NODE):
         if weights != peek(node + NEXT_WEIGHTS):
             weights, size = peek(node + NEXT_WEIGHTS), peek(node + NEXT_SIZE) // n_threads
             fetched = weights + thread * size
@@ -110,7 +124,7 @@ def run_levels(team: int, thread: int) -> None:
         end, visited, turns = peek(next_level + FIRST_TASK), 0, 0
         while atomic_load(team + N_DONE) < end:
             if visited == 0 or (turns >= HELP_AFTER and visited < n_threads):
-                run_slice(team, node, end, (thread + visited) % n_threads, scratch)
+                run_slice(team, job, node, end, (thread + visited) % n_threads, scratch)
                 visited += 1
             elif fetched < fetch_end:
                 for line in range(8):
@@ -126,13 +140,14 @@ def run_levels(team: int, thread: int) -> None:
 def leader() -> Body:
     """The calling thread's part: opens a run, works on it, and returns when no worker can touch its memory."""
 
-    def run(team: int) -> None:
-        for thread in range(peek(team + N_THREADS)):
+    def run(team: int, job: int) -> None:
+        atomic_store(team + JOB, job)
+        for thread in range(peek(job + N_THREADS)):
             atomic_store(peek(team + CURSORS) + thread * CACHE_LINE, 0)
-        atomic_store(team + N_DONE, peek(peek(team + FIRST_NODE) + FIRST_TASK))
+        atomic_store(team + N_DONE, peek(peek(job + FIRST_NODE) + FIRST_TASK))
         atomic_add(team + LAST_RUN, 1)
         atomic_store(team + OPEN_RUN, atomic_load(team + LAST_RUN))
-        run_levels(team, 0)
+        run_levels(team, job, 0)
         atomic_store(team + OPEN_RUN, 0)
         turns = 0
         while atomic_load(team + N_INSIDE):
@@ -152,8 +167,9 @@ def worker() -> Body:
             offered = atomic_load(team + OPEN_RUN)
             if offered != 0 and offered != joined:
                 atomic_add(team + N_INSIDE, 1)
-                if atomic_load(team + OPEN_RUN) == offered and thread < peek(team + N_THREADS):
-                    run_levels(team, thread)
+                job = atomic_load(team + JOB)
+                if atomic_load(team + OPEN_RUN) == offered and thread < peek(job + N_THREADS):
+                    run_levels(team, job, thread)
                     turns = 0
                 atomic_add(team + N_INSIDE, -1)
                 joined = offered

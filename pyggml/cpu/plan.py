@@ -18,6 +18,8 @@ Kernel = int | Callable[[Memory], None]  # an address, or Python that the callin
 
 MIN_TASK_NS = 1500  # a shorter task is not worth handing to another core
 TASKS_A_THREAD = 8  # enough for the others to take over from a slow core
+MAX_TASK_NS = 100_000  # long steps have more, since the other threads wait for the last one
+MAX_TASKS = 1 << 16  # keeps the kernels' arithmetic on task numbers inside 64 bits
 
 
 class Step(NamedTuple):
@@ -70,7 +72,9 @@ class Plan:
 
     def n_tasks(self, count: int, nanoseconds: float) -> int:
         """How many tasks to make of `count` independent things that take so long in all."""
-        worthwhile = min(int(nanoseconds / MIN_TASK_NS), self.n_threads * TASKS_A_THREAD)
+        worthwhile = int(
+            min(nanoseconds / MIN_TASK_NS, max(self.n_threads * TASKS_A_THREAD, nanoseconds / MAX_TASK_NS), MAX_TASKS)
+        )
         if worthwhile > self.n_threads:
             worthwhile -= worthwhile % self.n_threads
         return min(count, max(worthwhile, 1) if self.n_threads > 1 else 1)

@@ -11,7 +11,7 @@ import numpy as np
 
 from pyggml.cpu import threads
 from pyggml.cpu.arguments import field_types
-from pyggml.cpu.interpreter import NODE, ffi
+from pyggml.cpu.interpreter import NODE, address_of, ffi
 from pyggml.cpu.plan import Memory, Plan, Step
 from pyggml.cpu.schedule import lay_out, levels_of
 from pyggml.errors import Error
@@ -38,8 +38,7 @@ class Program:
         self.arena_size = self._scratch + self._n_threads * self._scratch_size
         self._arena = arena
         self._encoded_for = 0  # the arena's address, as it is in the arguments now
-        self._status = plan.status.memory.view(np.int64)
-        self._status_address = address(self._status)
+        self._status = plan.status.memory.data.cast("q")
         self._token = object()  # stands for this program in the arena, without a reference cycle
         self._encode()
 
@@ -60,20 +59,26 @@ class Program:
         """Runs every level."""
         arena = self._arena
         arena.last_run = None
-        arena.reserve(self.arena_size)
         if self._encoded_for != arena.address:
-            self._words[self._in_arena] = self._arena_offsets + arena.address
-            self._encoded_for = arena.address
+            self._move_into_arena()
         self._status[0] = 0
-        for nodes, calls in self._stretches:
-            threads.run(nodes, self._n_threads, arena.address + self._scratch, self._scratch_size, self._status_address)
+        for job, calls in self._stretches:
+            threads.run(job, self._n_threads)
             if self._status[0]:
-                raise self.plan.failures[self._status[0] - 1](int(self._status[1]))
+                raise self.plan.failures[self._status[0] - 1](self._status[1])
             for call in calls:
                 call(self.memory)
                 if arena.last_run is not None or arena.address != self._encoded_for:
                     raise Error("a custom op ran the graph that it is part of; give it a graph of its own")
         arena.last_run = self._token
+
+    def _move_into_arena(self) -> None:
+        arena = self._arena
+        arena.reserve(self.arena_size)
+        self._words[self._in_arena] = self._arena_offsets + arena.address
+        for job in self._jobs:
+            job.scratch = arena.address + self._scratch
+        self._encoded_for = arena.address
 
     def _encode(self) -> None:
         words: list[int] = []
@@ -101,8 +106,10 @@ class Program:
         for row in rows:
             row[1] += first_word
         self._table: Any = ffi.new("node[]", [*rows, [0, 0, n_tasks]])
-        bounds = [int(ffi.cast("intptr_t", self._table)) + NODE * row for row in (*pauses, len(rows))]
-        self._stretches = list(zip(itertools.pairwise(bounds), calls, strict=True)) if self.levels else []
+        bounds = [address_of(self._table) + NODE * row for row in (*pauses, len(rows))]
+        settings = self._n_threads, 0, self._scratch_size, address(self.plan.status.memory)
+        self._jobs: list[Any] = [ffi.new("job *", [*nodes, *settings]) for nodes in itertools.pairwise(bounds)]
+        self._stretches = list(zip(map(address_of, self._jobs), calls, strict=True))
 
     def _encode_arguments(self, step: Step, words: list[int], in_arena: list[int]) -> None:
         for kind, value in zip(field_types(type(step.arguments)).values(), step.arguments, strict=True):

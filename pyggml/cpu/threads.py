@@ -8,7 +8,7 @@ import sys
 import threading
 from typing import Any
 
-from pyggml.cpu.interpreter import ffi, leader, worker
+from pyggml.cpu.interpreter import address_of, ffi, leader, worker
 from pyggml.cpu.simd import CACHE_LINE
 from pyggml.graph.graph import MAX_THREADS
 from pyggml.graph.storage import address, allocate
@@ -29,24 +29,20 @@ class Team:
     def __init__(self) -> None:
         self._memory = allocate(ffi.sizeof("team") + MAX_THREADS * CACHE_LINE)
         self._address = address(self._memory)
-        self._shared: Any = ffi.cast("team *", self._address)
-        self._shared.cursors = self._address + ffi.sizeof("team")
-        self._shared.yield_cpu, self._shared.sleep = (int(ffi.cast("intptr_t", f)) for f in (_YIELD_CPU, _SLEEP))
-        self._shared.sleep_time = _SLEEP_TIME
-        self._lead: Any = ffi.cast("void (*)(int64_t)", leader())  # cffi releases the GIL for the call
+        shared: Any = ffi.cast("team *", self._address)
+        shared.cursors, shared.sleep_time = self._address + ffi.sizeof("team"), _SLEEP_TIME
+        shared.yield_cpu, shared.sleep = address_of(_YIELD_CPU), address_of(_SLEEP)
+        self._lead: Any = ffi.cast("void (*)(int64_t, int64_t)", leader())  # cffi releases the GIL for the call
         self._bells: list[threading.Lock] = []  # a worker sleeps on its own, until it is released
         self._workers: list[threading.Thread] = []
         self._dismissed = False
 
-    def run(self, nodes: tuple[int, int], n_threads: int, scratch: int, scratch_size: int, status: int) -> None:
-        """Runs the levels between two addresses of a node table."""
+    def run(self, job: int, n_threads: int) -> None:
+        """Runs the job struct at an address."""
         while len(self._bells) < n_threads - 1:
             self._hire()
-        shared = self._shared
-        shared.first_node, shared.end_node = nodes
-        shared.n_threads, shared.scratch, shared.scratch_size, shared.status = n_threads, scratch, scratch_size, status
         self._ring(n_threads - 1)
-        self._lead(self._address)
+        self._lead(self._address, job)
 
     def dismiss(self) -> None:
         """Ends the workers."""
@@ -77,14 +73,14 @@ class Team:
 _idle: list[Team] = []
 
 
-def run(nodes: tuple[int, int], n_threads: int, scratch: int, scratch_size: int, status: int) -> None:
+def run(job: int, n_threads: int) -> None:
     """`Team.run` on a team that nobody else is using."""
     try:
         team = _idle.pop()
     except IndexError:
         team = Team()
     try:
-        team.run(nodes, n_threads, scratch, scratch_size, status)
+        team.run(job, n_threads)
     finally:
         _idle.append(team)
 

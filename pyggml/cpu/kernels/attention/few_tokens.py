@@ -11,7 +11,7 @@ from typing import NamedTuple
 from pyggml.cpu.arguments import arguments, at, at_repeating, row_of, share, share_rows, unravel
 from pyggml.cpu.kernel_cache import Body, kernel
 from pyggml.cpu.kernels.attention.many_tokens import fetch_row
-from pyggml.cpu.kernels.attention.visible import CELLS, cell_at, cell_count, visible
+from pyggml.cpu.kernels.attention.visible import CELLS, ELSEWHERE, Lists, cell_at, cell_count
 from pyggml.cpu.kernels.rows import LOWEST, Bias, normalizer
 from pyggml.cpu.kernels.values import WIDTH, filled, read, write
 from pyggml.cpu.plan import Plan
@@ -146,6 +146,8 @@ def attend_few(k_type: Type, v_type: Type, n_heads: int, ragged: bool) -> Body:
         q, k, v, records = a.q, a.k, a.v, a.out
         part, token, batch = unravel(task, records.ne[2], q.ne[1])
         cells, biases = at_repeating(a.cells, token, 0, batch), at_repeating(a.biases, token, 0, batch)
+        if cell_count(cells) == ELSEWHERE:
+            return
         first, last = share(cell_count(cells), part, records.ne[2], CELLS)
         group, n_crews, kv_batch = q.ne[2] // k.ne[2], records.ne[1] // k.ne[2], batch // (q.ne[3] // k.ne[3])
         own = at(records, 0, part, batch * q.ne[1] + token)
@@ -200,6 +202,7 @@ def attend_few(k_type: Type, v_type: Type, n_heads: int, ragged: bool) -> Body:
 
 class Merge(NamedTuple):
     records: Tensor
+    cells: Tensor
     sinks: Tensor
     out: Tensor  # [dv, n_head, n_tokens, n_batches]
     group: int  # heads for each KV head
@@ -240,6 +243,8 @@ def merge_parts() -> Body:
         first, last = share_rows(m.out, task, n_tasks)
         for row in range(first, last):
             head, token, batch = row_of(m.out, row)
+            if cell_count(at_repeating(m.cells, token, 0, batch)) == ELSEWHERE:
+                continue
             slot, crew, _ = unravel(head % m.group, m.n_heads, n_crews)
             record = at(m.records, head // m.group * n_crews + crew, 0, batch * m.out.ne[2] + token)
             merge_head(m, record, slot, peek(at(m.sinks) + 4 * head, f32), at(m.out, head, token, batch), scratch)
@@ -247,9 +252,11 @@ def merge_parts() -> Body:
     return run
 
 
-def attend(plan: Plan, q: Tensor, k: Tensor, v: Tensor, bias: Bias, scoring: Scoring, out: Tensor) -> None:
+def attend(
+    plan: Plan, q: Tensor, k: Tensor, v: Tensor, lists: Lists, bias: Bias, scoring: Scoring, out: Tensor
+) -> None:
     """Adds the steps."""
-    cells, biases = plan.shared(visible, bias.mask, q.ne[1], 1)
+    cells, biases, _ = lists
     group, n_queries, n_kv = q.ne[2] // k.ne[2], q.ne[1] * q.ne[3], k.ne[1]
     n_crews = -(-group // CREW)
     n_heads, result_size = -(-group // n_crews), 4 * -(-v.ne[0] // WIDTH) * WIDTH
@@ -261,5 +268,5 @@ def attend(plan: Plan, q: Tensor, k: Tensor, v: Tensor, bias: Bias, scoring: Sco
     code = attend_few(k.type, v.type, n_heads, bool(k.ne[0] % WIDTH or v.ne[0] % WIDTH))
     attention = Attention(q, k, v, cells, biases, bias.slopes, records, scoring.scale, scoring.softcap, result_size)
     plan.add(code, attention, n_queries * n_parts, nanoseconds, scratch=4 * CREW * TILE)
-    merge = Merge(records, bias.sinks, out, group, n_heads, result_size)
+    merge = Merge(records, cells, bias.sinks, out, group, n_heads, result_size)
     plan.add_split(merge_parts(), merge, n_queries * q.ne[2], out.nelements * n_parts * 0.3, scratch=4 * n_parts)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from pyggml.cpu.arguments import arguments, at, at_repeating, unravel
 from pyggml.cpu.kernel_cache import Body, kernel
-from pyggml.cpu.kernels.attention.visible import CELLS, cell_at, cell_count, visible
+from pyggml.cpu.kernels.attention.visible import CELLS, ELSEWHERE, Lists, cell_at, cell_count
 from pyggml.cpu.kernels.rows import LOWEST, Bias, normalizer
 from pyggml.cpu.kernels.values import WIDTH, read, write
 from pyggml.cpu.plan import Plan
@@ -116,6 +116,8 @@ def attend_many(k_type: Type, v_type: Type) -> Body:
         band, head, batch = unravel(task, lists.ne[1], q.ne[2])
         kv_head, kv_batch = head // (q.ne[2] // k.ne[2]), batch // (q.ne[3] // k.ne[3])
         cells, biases = at_repeating(lists, band, head, batch), at_repeating(all_biases, band, head, batch)
+        if cell_count(cells) == ELSEWHERE:
+            return
         n_tokens, slope = min(TOKENS, q.ne[1] - band * TOKENS), peek(at(slopes) + 4 * head, f32)
 
         queries = scratch  # [TOKENS, d]
@@ -176,9 +178,11 @@ def attend_many(k_type: Type, v_type: Type) -> Body:
     return run
 
 
-def attend(plan: Plan, q: Tensor, k: Tensor, v: Tensor, bias: Bias, scoring: Scoring, out: Tensor) -> None:
+def attend(
+    plan: Plan, q: Tensor, k: Tensor, v: Tensor, lists: Lists, bias: Bias, scoring: Scoring, out: Tensor
+) -> None:
     """Adds the steps."""
-    cells, biases = plan.shared(visible, bias.mask, q.ne[1], TOKENS)
+    cells, biases, _ = lists
     k_stride, v_stride = (4 * -(-x.ne[0] // WIDTH) * WIDTH + CACHE_LINE for x in (k, v))
     if (v.base or v, v.offset, v.type, v.nb) == (k.base or k, k.offset, k.type, k.nb) and v.ne[0] <= k.ne[0]:
         v_stride = 0
