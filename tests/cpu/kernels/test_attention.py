@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+
+import pyggml as gg
+from tests.cpu import references
+from tests.cpu.test_ops import assert_close
+
+
+def attend(mask, k, v, n_threads=2):
+    """Flash attention over random queries, and NumPy's over the cells with NaN taken out."""
+    q = np.random.default_rng(1).standard_normal((1, 4, len(mask), 32), np.float32)
+    result = gg.flash_attn_ext(gg.tensor(q), gg.tensor(k), gg.tensor(v), gg.tensor(mask.astype(np.float16)), 0.2)
+    want = references.attention(*(np.nan_to_num(a).astype(np.float64) for a in (q, k, v)), mask[None, None], 0.2)
+    return gg.Graph(result).compute(n_threads)[result], want
+
+
+def cache(n_cells):
+    return np.random.default_rng(0).standard_normal((2, 1, 2, n_cells, 32)).astype(np.float16)
+
+
+@pytest.mark.parametrize("n_threads", [1, 3])
+def test_a_batch_may_mix_a_prompt_with_many_sequences_that_decode(n_threads):
+    mask = np.full((200, 500), -np.inf)
+    mask[:130, :130][np.tri(130, dtype=bool)] = 0
+    for sequence in range(70):
+        mask[130 + sequence, 130 + sequence :: 70] = 0
+    assert_close(*attend(mask, *cache(500), n_threads), 1e-11)
+
+
+@pytest.mark.parametrize("n_tokens", [2, 70])
+def test_cells_that_nobody_sees_are_not_read(n_tokens):
+    mask, (k, v) = np.zeros((n_tokens, 100)), cache(100)
+    mask[:, 3::7], k[:, :, 3::7], v[:, :, 3::7] = -np.inf, np.nan, np.nan
+    assert_close(*attend(mask, k, v), 1e-11)
+
+
+@pytest.mark.parametrize("n_tokens", [2, 70])
+def test_a_token_that_sees_nothing_gives_zeros(n_tokens):
+    mask = np.zeros((n_tokens, 50))
+    mask[1] = -np.inf
+    got, want = attend(mask, *cache(50))
+    assert_close(got, want, 1e-11)
+    assert not got[1].any()
+    assert not gg.soft_max_ext(gg.tensor(np.ones(mask.shape, "f")), gg.tensor(mask.astype("f"))).numpy()[1].any()
+
+
+@pytest.mark.parametrize("n_tokens", [2, 70])
+def test_huge_scores_stay_finite(n_tokens):
+    k, v = cache(200)
+    q = gg.tensor(np.full((2, n_tokens, 32), 1e4, np.float32))
+    got = gg.flash_attn_ext(q, gg.tensor(k), gg.tensor(v)).numpy()
+    best = k[0].astype(np.float64).sum(-1).argmax(-1)
+    np.testing.assert_allclose(got, np.broadcast_to(v[0, [0, 1], best], got.shape), atol=1e-6)

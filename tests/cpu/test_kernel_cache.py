@@ -1,0 +1,60 @@
+"""Each test starts processes of its own, since a process loads a kernel only once."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from pyggml import Error
+from pyggml.cpu.simd import store
+from pyggml.cpu.simd.compiler import compile_kernel
+
+SCRIPT = """
+import sys, pyggml as gg
+print(gg.exp(gg.tensor([0.0, 0.0])).numpy().tolist(), "compiled" if "numba" in sys.modules else "loaded")
+"""
+COMPILED, LOADED = "[1.0, 1.0] compiled\n", "[1.0, 1.0] loaded\n"
+
+
+def start(cache, script=SCRIPT, **variables):
+    environment = {**os.environ, "PYGGML_CACHE": str(cache), **variables}
+    pipe = subprocess.PIPE
+    return subprocess.Popen([sys.executable, "-c", script], env=environment, stdout=pipe, stderr=pipe, text=True)
+
+
+def output(*arguments, **variables):
+    return "".join(start(*arguments, **variables).communicate())
+
+
+def test_processes_may_compile_at_once_and_the_next_needs_no_numba(tmp_path):
+    assert {process.communicate()[0] for process in [start(tmp_path) for _ in range(3)]} <= {COMPILED, LOADED}
+    assert output(tmp_path) == LOADED
+
+
+def test_a_damaged_cache_costs_only_a_recompile(tmp_path):
+    assert output(tmp_path) == COMPILED
+    first, second = tmp_path.glob("*/*")
+    first.write_bytes(second.read_bytes())  # whole, but another kernel
+    second.write_bytes(second.read_bytes()[:300])
+    assert output(tmp_path) == COMPILED
+    assert output(tmp_path) == LOADED
+
+
+def test_a_cache_that_cannot_be_written_is_no_error(tmp_path):
+    (tmp_path / "file").touch()
+    assert output(tmp_path / "file" / "cache") == COMPILED
+
+
+def test_an_unknown_instruction_set_is_refused_with_the_choices(tmp_path):
+    assert "portable; choose one" in output(tmp_path, PYGGML_ISA="mmx")
+
+
+def test_a_kernel_that_would_need_numba_at_run_time_is_refused():
+    def raises(address):
+        if address == 0:
+            raise ValueError
+        store(address, 1)
+
+    with pytest.raises(Error, match="must not allocate, raise"):
+        compile_kernel(raises, "raises")
