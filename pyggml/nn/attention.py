@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from pyggml.graph import ops
 from pyggml.graph.tensor import Tensor
 from pyggml.graph.types import F16, F32
@@ -25,16 +27,20 @@ def attention(
     scale: float,
     softcap: float = 0.0,
     wanted_only: bool = False,
+    expand: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None,
 ) -> Tensor:
     """Stores `k` and `v` in `cache`, which is `step.cache[i]`, and lets `q` attend to all that its sequence holds.
 
     `q` `[k_dim, n_head, n_tokens]`, `k` `[k_dim, n_head_kv, n_tokens]` and `v` `[v_dim, n_head_kv, n_tokens]` give
     `[v_dim * n_head, n_tokens]`. `v` is None where the layout has `v_in_k`. Scores are scaled, capped, then masked.
-    With `wanted_only`, the result has just the rows that `step.wanted_rows` keeps.
+    With `wanted_only`, the result has just the rows that `step.wanted_rows` keeps. Where `step.may_expand` allows,
+    `expand` turns the cached rows `[k_dim, n_kv]` into the keys and values `[dim, n_kv, n_head]` that `q` fits.
     """
-    buffers, weights_name = cache.buffers, f"{WEIGHTS}-{cache.index}"
+    buffers, shared, weights_name = cache.buffers, cache.shared, f"{WEIGHTS}-{cache.index}"
     keys, values = buffers.append(k, v, cache.cells, cache.mask.ne[0])  # [dim, n_kv, n_head_kv]
-    cache.writes.extend((keys, values))
+    shared.writes += keys, values
+    if expand:
+        keys, values = expand(keys)
     mask = cache.mask
     if wanted_only and cache.wanted is not None:
         k_dim, n_head, n_tokens, _ = q.ne
@@ -42,15 +48,15 @@ def attention(
         mask = ops.get_rows(mask, cache.wanted).cast(F16)
     queries = buffers.rotate_k(q).permute(0, 2, 1)  # [k_dim, n_tokens, n_head]
 
-    if cache.flash and not cache.taps.watches(weights_name):
+    if shared.flash and not shared.watches(weights_name):
         heads = ops.flash_attn_ext(queries, keys, values, mask, scale, 0.0, softcap)
     else:
         scores = ops.mul_mat(keys.cast(F32) if keys.type.is_quantized else keys, queries)  # [n_kv, n_tokens, n_head]
         scores = layers.softcap(scores, softcap / scale)  # the same as capping after the scale
-        weights = cache.taps(weights_name, ops.soft_max_ext(scores, mask, scale))
+        weights = shared.tap(weights_name, ops.soft_max_ext(scores, mask, scale))
         # mul_mat sums along rows, and here the sum is over cells: that is why V is best stored transposed.
         columns = (values.cast(F32) if values.type.is_quantized else values).transpose()  # [n_kv, v_dim, n_head_kv]
         heads = ops.mul_mat(columns if buffers.v_transposed else columns.cont(), weights).permute(0, 2, 1).cont()
 
     v_dim, n_head, n_tokens, _ = heads.ne
-    return cache.taps(f"kqv_out-{cache.index}", buffers.rotate_v(heads).reshape(v_dim * n_head, n_tokens))
+    return shared.tap(f"kqv_out-{cache.index}", buffers.rotate_v(heads).reshape(v_dim * n_head, n_tokens))

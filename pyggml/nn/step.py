@@ -12,20 +12,29 @@ from pyggml.kv.buffers import LayerBuffers
 
 Hook = Callable[[Tensor], Tensor]
 
+MAX_EXPANDED_VALUES = 48 << 20  # of one layer's expanded K and V; making them takes about 300 MB
 
-class Taps:
-    """The named tensors of one graph. `hooks` rewrite them; `traced` are the names that someone wants to read."""
 
-    def __init__(self, hooks: Mapping[str, Sequence[Hook]], traced: Collection[str]) -> None:
-        self._hooks, self._traced = hooks, traced
+class Pass:
+    """What the layers of one graph share. `hooks` rewrite named tensors, and someone wants to read those in `traced`.
+
+    The pass is `dense` if the average cell is seen by many of its tokens, as in a long prompt.
+    """
+
+    def __init__(
+        self, hooks: Mapping[str, Sequence[Hook]], traced: Collection[str], *, flash: bool, dense: bool = False
+    ) -> None:
+        self.hooks, self.traced, self.flash, self.dense = hooks, traced, flash, dense
         self.tensors: dict[str, Tensor] = {}
+        self.writes: list[Tensor] = []  # these run even if no logit depends on them
 
     def watches(self, name: str) -> bool:
         """Whether this tensor has to exist, although a fused op could do without it."""
-        return name in self._hooks or name in self._traced
+        return name in self.hooks or name in self.traced
 
-    def __call__(self, name: str, x: Tensor) -> Tensor:
-        for hook in self._hooks.get(name, ()):
+    def tap(self, name: str, x: Tensor) -> Tensor:
+        """Names the tensor, and gives what the hooks make of it."""
+        for hook in self.hooks.get(name, ()):
             x.name, new = name, hook(x)
             if not isinstance(new, Tensor):
                 raise TypeError(f"the hook for {name} must return a Tensor built with ops, not {type(new).__name__}")
@@ -45,25 +54,43 @@ class LayerCache:
     cells: Tensor  # [n_tokens]: where the new keys and values go
     mask: Tensor  # F16 [n_kv, n_tokens]
     wanted: Tensor | None  # in the last block, the rows whose logits are wanted, unless that is all of them
-    flash: bool
-    taps: Taps
-    writes: list[Tensor]  # these run even if no logit depends on them
+    shared: Pass
 
 
 class Step:
     """The inputs of one pass: I32 `positions` `[n_tokens]`, and `cache[i]` for block i to hand to `attention`."""
 
-    def __init__(self, positions: Tensor, cache: Sequence[LayerCache]) -> None:
-        self.positions, self.cache = positions, cache
+    def __init__(
+        self,
+        shared: Pass,
+        layers: Sequence[LayerBuffers],
+        positions: Tensor,
+        cells_and_masks: Mapping[int | None, tuple[Tensor, Tensor]],  # for each window
+        wanted: Tensor | None,
+    ) -> None:
+        self.positions, self._shared = positions, shared
+        self.cache = [
+            LayerCache(i, layer, *cells_and_masks[layer.layout.window], wanted if layer is layers[-1] else None, shared)
+            for i, layer in enumerate(layers)
+        ]
 
     def tap(self, name: str, x: Tensor, index: int | None = None) -> Tensor:
         """Names a tensor `name`, or `name-index`, for `trace` and hooks. Go on with the tensor that this returns.
 
         The tokens must be its last dimension.
         """
-        return self.cache[0].taps(name if index is None else f"{name}-{index}", x)
+        return self._shared.tap(name if index is None else f"{name}-{index}", x)
 
     def wanted_rows(self, x: Tensor, index: int) -> Tensor:
         """In the last block, only the rows of `x` `[n, n_tokens]` whose logits are wanted; elsewhere, all of `x`."""
         wanted = self.cache[index].wanted
         return x if wanted is None or x.ne[1] == wanted.ne[0] else ops.get_rows(x, wanted)
+
+    def may_expand(self, index: int, n_values: int) -> bool:
+        """Whether this block had better give `attention` an `expand` that makes `n_values` from each cached row.
+
+        That pays for a long prompt. It is never done while tensors are watched, so that their shapes stay the same.
+        """
+        cache, shared = self.cache[index], self._shared
+        plain = shared.flash and not (shared.hooks or shared.traced or cache.buffers.k.type.is_quantized)
+        return plain and shared.dense and cache.wanted is None and n_values * cache.mask.ne[0] <= MAX_EXPANDED_VALUES

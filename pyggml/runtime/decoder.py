@@ -21,10 +21,11 @@ from pyggml.graph.storage import Arena
 from pyggml.graph.tensor import Tensor
 from pyggml.graph.types import F16, F32, I32, I64, Type
 from pyggml.kv.store import Store
-from pyggml.nn.step import Hook, LayerCache, Step, Taps
+from pyggml.nn.step import Hook, Pass, Step
 from pyggml.nn.transformer import Transformer
 
 MAX_PLANS = 32
+DENSE_TOKENS = 192  # from this many tokens for each cell on, MLA is faster with expanded keys and values
 
 Floats = NDArray[np.float32]
 
@@ -63,8 +64,8 @@ class _Buffer:
 class Plan:
     """The graph for one shape of micro-batch. Its results last until the next one runs."""
 
-    def __init__(self, logits: Tensor, outputs: Outputs, taps: Taps, writes: list[Tensor], arena: Arena) -> None:
-        self.graph, self.traced = Graph(arena=arena), taps.tensors
+    def __init__(self, logits: Tensor, outputs: Outputs, shared: Pass, arena: Arena) -> None:
+        self.graph, self.traced = Graph(arena=arena), shared.tensors
         self._logits, self._n_best = logits, outputs.n_best
         if outputs.logits:
             self.graph.expand(logits)
@@ -75,7 +76,7 @@ class Plan:
             self._ids, self._values = _Buffer(I32, ids.nelements, "best_ids"), _Buffer(F32, ids.nelements, "best")
             self.graph.expand(ops.cpy(ids, self._ids.leaf), ops.cpy(values, self._values.leaf))
         # With neither logits nor traces, the graph ends at the last block's writes to the cache.
-        self.graph.expand(*(taps.tensors[name] for name in outputs.traced), *writes)
+        self.graph.expand(*(shared.tensors[name] for name in outputs.traced), *shared.writes)
 
     def logits(self) -> Floats:
         """`(n_logits, n_vocab)`, in place."""
@@ -119,13 +120,11 @@ class Decoder:
 
     def sample_graph(self, hooks: Mapping[str, Sequence[Hook]]) -> dict[str, Tensor]:
         """Every named tensor of a graph for two tokens, which is built but not run."""
-        taps = Taps(hooks, ())
-        inputs = {
-            t.window: (new_tensor(I64, 2), new_tensor(F16, t.n_kv(self.store.n_pad), 2)) for t, *_ in self._tables
-        }
-        step = self._step(new_tensor(I32, 2), inputs, None, False, taps, [])
+        store, shared = self.store, Pass(hooks, (), flash=False)
+        inputs = {w: (new_tensor(I64, 2), new_tensor(F16, t.n_kv(store.n_pad), 2)) for w, t in store.tables.items()}
+        step = Step(shared, store.layers, new_tensor(I32, 2), inputs, None)
         self.network(new_tensor(F32, self.network.n_embd, 2), step)
-        return taps.tensors
+        return shared.tensors
 
     def decode(self, runs: Sequence[Run], outputs: Outputs, collect: Collector | None = None) -> Plan:
         """Appends the runs, wholly or not at all. Calls `collect` after each micro-batch; gives the last plan."""
@@ -165,7 +164,8 @@ class Decoder:
                     n_logits += 1
                 row, position = row + 1, position + 1
 
-        key: tuple[Any, ...] = (row, n_logits, run.embeddings is None, outputs)
+        dense = row >= DENSE_TOKENS and self._is_dense(runs)
+        key: tuple[Any, ...] = (row, n_logits, run.embeddings is None, dense, outputs)
         for table, _, mask in self._tables:
             n_kv, start = table.n_kv(store.n_pad), 0
             key += (n_kv,)
@@ -179,43 +179,28 @@ class Decoder:
         plan.graph.compute(self._n_threads)
         return plan
 
-    def _build(self, n_tokens: int, n_logits: int, from_tokens: bool, outputs: Outputs, *n_kv: int) -> Plan:
+    def _is_dense(self, runs: Sequence[Run]) -> bool:
+        full = self.store.full
+        n_pairs = sum(len(run.tokens) * len(full.sequences[run.seq]) for run in runs)
+        return n_pairs >= DENSE_TOKENS * full.n_kv(self.store.n_pad)
+
+    def _build(
+        self, n_tokens: int, n_logits: int, from_tokens: bool, dense: bool, outputs: Outputs, *n_kv: int
+    ) -> Plan:
         if len(self._plans) >= MAX_PLANS:
             del self._plans[next(iter(self._plans))]
-        network, taps = self.network, Taps(self._hooks, outputs.traced)
-        writes: list[Tensor] = []
+        network, shared = self.network, Pass(self._hooks, outputs.traced, flash=self._flash_attn, dense=dense)
         inputs = {  # layers with the same window share their cell indices and their mask
             table.window: (cells.first(n_tokens), mask.first(n, n_tokens).cast(F16))
             for (table, cells, mask), n in zip(self._tables, n_kv, strict=True)
         }
         wanted = self._wanted.first(n_logits) if 0 < n_logits < n_tokens else None
-        step = self._step(self._positions.first(n_tokens), inputs, wanted, self._flash_attn, taps, writes)
-        x = (
-            network.embed(self._tokens.first(n_tokens))
-            if from_tokens
-            else self._embeddings.first(network.n_embd, n_tokens)
-        )
-        return Plan(
-            network(x, step), outputs if n_logits else outputs._replace(logits=False), taps, writes, self._arena
-        )
-
-    def _step(
-        self,
-        positions: Tensor,
-        inputs: Mapping[int | None, tuple[Tensor, Tensor]],
-        wanted: Tensor | None,
-        flash: bool,
-        taps: Taps,
-        writes: list[Tensor],
-    ) -> Step:
-        layers = self.store.layers
-        caches = [
-            LayerCache(
-                i, layer, *inputs[layer.layout.window], wanted if layer is layers[-1] else None, flash, taps, writes
-            )
-            for i, layer in enumerate(layers)
-        ]
-        return Step(positions, caches)
+        if from_tokens:
+            x = network.embed(self._tokens.first(n_tokens))
+        else:
+            x = self._embeddings.first(network.n_embd, n_tokens)
+        logits = network(x, Step(shared, self.store.layers, self._positions.first(n_tokens), inputs, wanted))
+        return Plan(logits, outputs if n_logits else outputs._replace(logits=False), shared, self._arena)
 
 
 def _micro_batches(runs: Sequence[Run], size: int) -> Iterator[list[Run]]:
