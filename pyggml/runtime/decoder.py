@@ -189,6 +189,9 @@ class Decoder:
     ) -> Plan:
         if len(self._plans) >= MAX_PLANS:
             del self._plans[next(iter(self._plans))]
+        if not self._plans and not n_logits:
+            # A weight is in memory twice while it is repacked, so the largest must not be left to the last micro-batch.
+            Graph(self.network.logits(new_tensor(F32, self.network.n_embd))).compute(self._n_threads)
         network, shared = self.network, Pass(self._hooks, outputs.traced, flash=self._flash_attn, dense=dense)
         inputs = {  # layers with the same window share their cell indices and their mask
             table.window: (cells.first(n_tokens), mask.first(n, n_tokens).cast(F16))

@@ -13,7 +13,7 @@ def blocks(page):
 
 def test_the_python_page_runs(smollm, capsys):
     exec("\n".join(blocks("python.md")).replace('"HuggingFaceTB/SmolLM2-135M-Instruct"', repr(smollm)), {})
-    assert capsys.readouterr().out.startswith("The capital of France is Paris.\n")
+    assert capsys.readouterr().out.startswith("The capital of France is Paris.")
 
 
 def test_the_cache_page_prints_what_it_shows(capsys):

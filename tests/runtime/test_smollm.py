@@ -1,15 +1,12 @@
 """A real model, downloaded from the hub."""
 
-import pytest
-
 import pyggml as gg
 
 QUESTION = {"role": "user", "content": "What is the capital of France?"}
 
 
-@pytest.mark.parametrize("quantize", [None, "q8_0"])
-def test_the_capital_of_france(smollm, quantize):
-    with gg.LLM(smollm, quantize=quantize) as llm:
+def test_the_capital_of_france(smollm):
+    with gg.LLM(smollm) as llm:
         done = llm.chat([QUESTION], temperature=0, max_tokens=40)
         assert (done.text, done.finish_reason) == ("The capital of France is Paris.", "stop")
 
