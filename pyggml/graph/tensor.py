@@ -164,8 +164,8 @@ class Tensor(_Fields):
         """Where each element, or each block of a block format, lies in the memory of `base`. It has this `shape`."""
         counts = (self.ne[0] // self.type.block_size, *self.ne[1:])
         indices = np.indices(counts[::-1], np.int64, sparse=True)
-        offsets = np.asarray(sum(index * stride for index, stride in zip(indices, self.nb[::-1], strict=True)))
-        return self.offset + offsets.reshape(*self.shape[:-1], counts[0])
+        offsets = sum(index * stride for index, stride in zip(indices, self.nb[::-1], strict=True))
+        return np.asarray(self.offset + offsets, np.int64).reshape(*self.shape[:-1], counts[0])
 
     def view_1d(self, ne0: int, offset: int = 0) -> Tensor:
         """See `pyggml.view_1d`."""

@@ -1,5 +1,6 @@
 """Custom ops. tests/peer runs C functions that were declared from ggml's own header."""
 
+import ctypes
 import threading
 
 import cffi
@@ -155,6 +156,7 @@ def unchecked(dst, a, ith, nth):
     [
         (overwrites, numba.TypingError, "readonly"),
         (unchecked, TypeError, r"use `\.ravel\(\)`"),
+        (lambda dst, a, ith, nth: a * 2, TypeError, "must write its result into dst"),
         (lambda a: a, TypeError, r"must take \(dst, a, ith, nth\)"),
     ],
 )
@@ -184,6 +186,18 @@ def test_a_c_function_sees_the_operands_in_place():
     assert seen == dict.fromkeys((0, 1), (2, 8, [32, 7, 3, 1], [34, 34, 238, 714], b"weights", "mine"))
 
 
+def test_a_numba_cfunc_is_a_c_function():
+    @numba.cfunc("void(voidptr, intc, intc, voidptr)")
+    def count_tasks(dst, ith, nth, userdata):
+        numba.carray(userdata, 3, np.int32)[ith] = nth
+
+    counts = ffi.new("int32_t[3]")
+    graph = gg.Graph(gg.custom_4d(gg.F32, 1, 1, 1, 1, [], count_tasks, 2, counts))
+    del count_tasks
+    graph.compute(3)
+    assert list(counts) == [2, 2, 0]
+
+
 @pytest.mark.parametrize(
     ("function", "userdata", "message"),
     [
@@ -192,6 +206,7 @@ def test_a_c_function_sees_the_operands_in_place():
         (ffi.new("int *"), None, "C function of 5 parameters"),
         (ffi.callback("void(void *, void *, int, int, void *)", print), 7, "userdata is a cffi pointer"),
         (element, X, "userdata is an int or a float"),
+        (ctypes.CFUNCTYPE(None)(print), None, "takes a NumPy, Numba or cffi function"),
         (0x7F00, None, "takes a NumPy, Numba or cffi function"),
     ],
 )

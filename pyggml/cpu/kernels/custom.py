@@ -42,7 +42,7 @@ OPERAND = 72  # the bytes of a tensor among a kernel's arguments, of which the f
 
 @functools.cache
 def _declaration(n_tensors: int) -> Any:
-    return NamedTuple("Operands", [("out", Tensor), *((f"source{i}", Tensor) for i in range(n_tensors))])  # type: ignore[misc]
+    return NamedTuple("Operands", [("out", Tensor), *((f"source{i}", Tensor) for i in range(n_tensors))])
 
 
 def operands(out: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -77,7 +77,7 @@ def _add_numba(plan: Plan, node: Tensor, out: Tensor, sources: list[Tensor]) -> 
     from pyggml.cpu.simd.user_functions import numba_kernel
 
     function, _, _, userdata = node.params
-    number = np.array([userdata or 0], np.float64 if isinstance(userdata, float) else np.int64)
+    number = np.array([userdata or 0], np.int64 if isinstance(userdata, int | np.integer) else np.float64)
     dtypes = tuple(tensor.type.dtype for tensor in (out, *sources))
     code = numba_kernel(function, OPERAND, dtypes, None if userdata is None else number.dtype)
     n_tasks = _n_tasks(plan, node)
@@ -142,7 +142,8 @@ def _lower_for_c(plan: Plan, node: Tensor) -> None:
         for t in (node, *node.src)
     ]
     structs = np.frombuffer(_ffi.buffer(_ffi.new("struct ggml_tensor[]", fields)), np.int64).reshape(len(fields), -1)
-    pointers = [int(_ffi.cast("intptr_t", pointer or 0)) for pointer in (function, userdata)]
+    code = getattr(function, "address", function)  # a numba.cfunc's, or a cffi pointer
+    pointers = [int(_ffi.cast("intptr_t", pointer or 0)) for pointer in (code, userdata)]
     call = np.array([*pointers, 0 if node.op == "custom" else len(node.src)], np.int64)
     given = operands(node, table(call), table(structs), *node.src)
     plan.add(c_caller(), given, _n_tasks(plan, node), _nanoseconds(node), scratch=structs.nbytes)

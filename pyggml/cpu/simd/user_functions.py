@@ -99,6 +99,8 @@ def numba_kernel(
         raise TypeError(f"the Numba function {function.__name__} must take ({', '.join(names)})")
     checked = _checked(function, {})
     checked.compile(tuple(parameters))
+    if checked.nopython_signatures[0].return_type != types.none:
+        raise TypeError(f"the Numba function {function.__name__} must write its result into dst, and return nothing")
     checked.disable_compile()  # or a call with writable arrays would compile it again
     arrays, extras, n_passed = _reader(stride, dtypes), stride * len(dtypes), len(parameters)
     number = _WORD if userdata is None else userdata

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import numbers
 import operator
 import sys
 from collections.abc import Callable, Sequence
@@ -33,27 +34,29 @@ class Custom(NamedTuple):
 
 
 def _language(op: str, fun: Any, n_c_parameters: int, userdata: Any) -> Language:
-    """Whoever has made a Numba or cffi function has imported that library, so this need not."""
+    """Whoever has made a Numba or cffi object has imported that library, so this need not."""
     numba, cffi = sys.modules.get("numba"), sys.modules.get("_cffi_backend")
     if numba and isinstance(fun, numba.core.dispatcher.Dispatcher):
-        if not (userdata is None or isinstance(userdata, int | float)):
+        if not (userdata is None or isinstance(userdata, numbers.Real)):
             raise TypeError(f"{op}: a Numba function's userdata is an int or a float; give it arrays as operands")
         return Language.NUMBA
-    if cffi and isinstance(fun, cffi.FFI.CData):
-        signature = cffi.typeof(fun)
-        if signature.kind != "function" or len(signature.args) != n_c_parameters or not fun:
-            raise TypeError(f"{op} takes a C function of {n_c_parameters} parameters, as in ggml, not {fun!r}")
-        if not (userdata is None or isinstance(userdata, cffi.FFI.CData)):
-            raise TypeError(f"{op}: a C function's userdata is a cffi pointer, not {type(userdata).__name__}")
-        return Language.C
-    if not callable(fun):
+    if hasattr(fun, "native_name"):  # a numba.cfunc
+        parameters = fun.ctypes.argtypes
+    elif cffi and isinstance(fun, cffi.FFI.CData):
+        parameters = cffi.typeof(fun).args if fun and cffi.typeof(fun).kind == "function" else ()
+    elif callable(fun) and not hasattr(fun, "argtypes"):  # which a ctypes function has
+        return Language.NUMPY
+    else:
         raise TypeError(f"{op} takes a NumPy, Numba or cffi function, not {type(fun).__name__}")
-    return Language.NUMPY
+    if len(parameters) != n_c_parameters:
+        raise TypeError(f"{op} takes a C function of {n_c_parameters} parameters, as in ggml, not {fun!r}")
+    if not (userdata is None or (cffi and isinstance(userdata, cffi.FFI.CData))):
+        raise TypeError(f"{op}: a C function's userdata is a cffi pointer, not {type(userdata).__name__}")
+    return Language.C
 
 
 def _custom(op: str, like: Tensor, sources: tuple[Tensor, ...], fun: Function, n_tasks: int, userdata: Any) -> Tensor:
     check_types(op, TYPES, *sources)
-    fun = getattr(fun, "cffi", fun)  # a `numba.cfunc` is a C function
     language = _language(op, fun, 4 + len(sources) * (op != "custom"), userdata)
     if language is not Language.C and like.type not in ENCODABLE + INTEGERS:
         raise mismatch(op, f"the result would be {like.type}, which can only be read, so cast to F32 first", like)
