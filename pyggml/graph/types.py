@@ -55,7 +55,8 @@ class Type(enum.Enum):
         if self is BF16:
             import ml_dtypes
 
-            return np.dtype[Any](ml_dtypes.bfloat16)
+            bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+            return bfloat16
         return _DTYPES.get(self, np.dtype(np.uint8))
 
 

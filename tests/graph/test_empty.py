@@ -7,11 +7,9 @@ import pyggml as gg
 from tests.cpu.op_table import CASES
 
 
-def emptied(case, size):
+def emptied(case, drawn, size):
     """Leaves for the case's inputs, with 0 in place of that size."""
-    rng = np.random.default_rng(0)
-    for input in case.inputs:
-        stored, _ = input.make(rng)
+    for input, (stored, _) in zip(case.inputs, drawn, strict=True):
         leaf = gg.new_tensor(input.type, *(0 if n == size else n for n in (*input.ne, 1, 1, 1)[:4]))
         leaf.memory[:] = stored.reshape(-1).view(np.uint8)[: leaf.nbytes]
         yield leaf
@@ -19,9 +17,10 @@ def emptied(case, size):
 
 @pytest.mark.parametrize("case", [case for case in CASES if case.inputs], ids=lambda case: case.name)
 def test_empty_operands_give_a_result_or_a_shape_error(case):
+    drawn = [input.make(np.random.default_rng(0)) for input in case.inputs]
     for size in {1, *(n for input in case.inputs for n in input.ne)}:
         try:
-            result = case.build(gg, *emptied(case, size))
+            result = case.build(gg, *emptied(case, drawn, size))
             values = gg.Graph(result).compute(2)[result]
         except gg.ShapeError as error:
             assert "]" in str(error)  # noqa: PT017  (it shows the sizes)
