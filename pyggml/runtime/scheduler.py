@@ -34,10 +34,8 @@ class Scheduler:
 
     def __init__(self, decoder: Decoder) -> None:
         self.decoder, self._store = decoder, decoder.store
-        self._arrived, self._cancelled = (
-            deque[Request](),
-            deque[Request](),
-        )  # the only lists that are touched out of turn
+        self._arrived = deque[Request]()  # this and the next are the only lists that are touched out of turn
+        self._cancelled = deque[Request]()
         self._waiting: list[Request] = []
         self._running: list[Request] = []  # oldest first
         self._review_due = False  # whether a request has come or gone, or a waiting one may now fit
@@ -156,6 +154,9 @@ class Scheduler:
     def _admit(self) -> None:
         """Starts waiting requests in their order, each on the longest stored prefix, for as long as they fit."""
         store = self._store
+        if self._waiting and not store.recycling:  # with windows, each such copy would hold on to cells of its own
+            for request in self._running:
+                store.remember(request.seq)
         for request in self._waiting[:LOOKAHEAD]:
             if len(self._running) >= self._max_running:
                 break

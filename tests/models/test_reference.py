@@ -99,6 +99,19 @@ def test_a_setting_takes_effect(name, key, value):
     assert nmse(changed(name, {key: value}).context().decode(tokens, n_logits=None), logits).max() > 1e-3
 
 
+def test_a_gemma_3_of_62_blocks_has_the_scale_of_27b():
+    tensors = open_model(REFERENCE / "gemma3" / "model.gguf").tensors
+    first = {name.removeprefix("blk.0."): stored for name, stored in tensors.items() if name.startswith("blk.0.")}
+    deep = {f"blk.{i}.{name}": stored for i in range(7, 62) for name, stored in first.items()}
+
+    def weights(scale):
+        loaded = changed("gemma3", {"gemma3.block_count": 62, "gemma3.attention.scale": scale}, deep)
+        return loaded.context().trace([5, 6, 7], "kq_soft_max-0")["kq_soft_max-0"]
+
+    np.testing.assert_allclose(weights(None), weights((64 / 4) ** -0.5))
+    assert not np.allclose(weights(None), weights(32**-0.5), atol=1e-3)
+
+
 def test_gemma_survives_residuals_beyond_f16():
     huge = StoredTensor(gg.F32, (64,), lambda: np.full(64, 1e5, np.float32).view(np.uint8))
     context = changed("gemma3", tensors={"blk.0.post_ffw_norm.weight": huge}).context()

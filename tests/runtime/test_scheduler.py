@@ -31,6 +31,15 @@ def test_sixteen_prompts_evaluate_and_store_their_shared_tokens_once(name, passe
         assert_greedy(name, prompts[i], answers[i].token_ids)
 
 
+def test_a_running_request_is_built_on_even_after_an_eviction():
+    llm, shared = gg.LLM(model("llama"), n_ctx=200), random_tokens(60, 0)
+    running = llm.stream(shared, max_tokens=50, temperature=0, logit_bias={300: 100})
+    next(running)
+    for token in (5, 6):  # the second evicts all that is stored
+        llm.generate([token] * 90, max_tokens=1)
+    assert llm.generate([*shared, 300, 300, 7], max_tokens=1).cached_tokens == 62
+
+
 def test_requests_join_and_leave_a_running_batch_and_long_prompts_go_in_chunks(passes):
     llm = gg.LLM(model("llama"))
     first = llm.stream([5, 6], max_tokens=7, temperature=0, logit_bias={300: 100})
