@@ -124,6 +124,14 @@ def test_fusion_does_not_move_a_read_past_a_write(inner, outer, write):
             check([(inner, 2, 2, 0), (write, *operands, 0), (outer, 1, 0, seed)], [], 2)
 
 
+def test_a_converted_operand_is_shared_only_until_it_is_written():
+    check([("to_f16", 0, 0, 0), ("silu", 0, 0, 0), ("cpy", 4, 1, 0), ("silu", 2, 0, 0)], [2, 1], 1)
+
+
+def test_a_read_waits_for_a_write_to_an_overlapping_leaf():
+    check([("silu", 0, 0, 0), ("cpy", 0, 3, 0), ("cont", 3, 0, 0)], [1], 1)
+
+
 def test_a_long_chain_needs_neither_recursion_nor_a_large_arena():
     x, arena = gg.new_tensor(gg.F32, 1000), Arena()
     for _ in range(5000):
