@@ -1,5 +1,7 @@
 """Settings and fixtures that every test shares."""
 
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -7,6 +9,15 @@ settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """Where the comparisons with llama.cpp are required, as in CI, one that skips has failed."""
+    report = yield
+    if report.skipped and item.get_closest_marker("peer") and os.environ.get("PYGGML_NEEDS_PEER"):
+        report.outcome = "failed"
+    return report
 
 
 def downloaded(repo):

@@ -34,7 +34,7 @@ def field_types(declaration: type) -> dict[str, type]:
 @inline
 def arguments(address: int, declaration: type[Arguments]) -> Arguments:
     """The arguments at an address. Floats come as f32."""
-    fields: list[object] = []
+    fields: list[Any] = []
     for kind in field_types(declaration).values():
         if kind is Tensor:
             words = [peek(address + 8 * i) for i in range(9)]
@@ -66,14 +66,20 @@ def unravel(index: int, inner: int, middle: int) -> tuple[int, int, int]:
 
 
 @inline
-def share(count: int, task: int, n_tasks: int, unit: int = 1) -> tuple[Any, Any]:
-    """The start and end of one task's part of `count` things, which are dealt out in whole units."""
-    units = (count + unit - 1) // unit
-    return minimum(units * task // n_tasks * unit, count), minimum(units * (task + 1) // n_tasks * unit, count)
+def at_most(number: int, limit: int) -> int:
+    """`min`, which an inline function cannot use."""
+    return typing.cast(int, minimum(number, limit))
 
 
 @inline
-def share_rows(tensor: Tensor, task: int, n_tasks: int) -> tuple[Any, Any]:
+def share(count: int, task: int, n_tasks: int, unit: int = 1) -> tuple[int, int]:
+    """The start and end of one task's part of `count` things, which are dealt out in whole units."""
+    units = (count + unit - 1) // unit
+    return at_most(units * task // n_tasks * unit, count), at_most(units * (task + 1) // n_tasks * unit, count)
+
+
+@inline
+def share_rows(tensor: Tensor, task: int, n_tasks: int) -> tuple[int, int]:
     """One task's part of a tensor's rows, as flat indices."""
     return share(tensor.ne[1] * tensor.ne[2] * tensor.ne[3], task, n_tasks)
 

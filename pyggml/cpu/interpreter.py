@@ -60,7 +60,7 @@ def address_of(pointer: Any) -> int:
 
 
 def _offsets(struct: str) -> list[int]:
-    return [field.offset for name, field in ffi.typeof(struct).fields if not name.startswith("apart")]
+    return [field.offset for name, field in ffi.typeof(struct).fields or () if not name.startswith("apart")]
 
 
 NODE = ffi.sizeof("node")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pyggml.cpu.arguments import arguments, at, share, unravel
+from pyggml.cpu.arguments import arguments, at, at_most, share, unravel
 from pyggml.cpu.kernel_cache import Body, kernel
 from pyggml.cpu.kernels.activations import rounded
 from pyggml.cpu.kernels.copies import alias, contiguous, dense
@@ -18,7 +18,7 @@ from pyggml.cpu.kernels.indices import checked_indices
 from pyggml.cpu.kernels.panels import PANEL, pack_panel, packed
 from pyggml.cpu.kernels.tiles import Sums, Tokens, multiply
 from pyggml.cpu.plan import Plan, table
-from pyggml.cpu.simd import REGISTERS, clear_bytes, f32, helper, inline, load, minimum, peek, store
+from pyggml.cpu.simd import REGISTERS, clear_bytes, f32, helper, inline, load, peek, store
 from pyggml.graph.tensor import Tensor
 from pyggml.graph.types import I64, Type, row_size
 
@@ -46,12 +46,12 @@ class Product(NamedTuple):
 @inline
 def tokens_of(p: Product, slots: tuple[int, ...], route: int, end: int) -> Tokens:
     """A tile that reaches past the end takes the last route again."""
-    return tuple(at(p.x, peek(at(p.routes, minimum(route + slot, end - 1)))) for slot in slots)
+    return tuple(at(p.x, peek(at(p.routes, at_most(route + slot, end - 1)))) for slot in slots)
 
 
 @inline
 def places_of(p: Product, tensor: Tensor, sums: Sums, route: int, end: int, column: int) -> Tokens:
-    rows = (peek(at(p.routes, minimum(route + slot, end - 1)) + 8) for slot in range(len(sums)))
+    rows = (peek(at(p.routes, at_most(route + slot, end - 1)) + 8) for slot in range(len(sums)))
     return tuple(at(tensor, row) + 4 * column for row in rows)
 
 

@@ -29,7 +29,7 @@ class Angles(NamedTuple):
 
 
 @inline
-def store_turn(own: int, partner: int, angle: Vec, magnitude: Vec) -> None:
+def store_turn(own: int, partner: int, angle: Vec, magnitude: float) -> None:
     store(own, simd.cos(angle).to(f32) * magnitude)
     store(partner, simd.sin(angle).to(f32) * magnitude)
 

@@ -18,7 +18,7 @@ from numba.extending import lower_builtin, models, register_jitable, register_mo
 
 from pyggml.cpu.simd import staging
 from pyggml.cpu.simd.floats import LIBM
-from pyggml.cpu.simd.target import target_machine
+from pyggml.cpu.simd.target import FEATURES, target_machine
 from pyggml.cpu.simd.vector import ELEMENTS, Element, Vec, as_vec
 from pyggml.errors import Error
 from pyggml.graph.types import Type
@@ -100,7 +100,10 @@ def _register(function: Callable[..., Any], *patterns: tuple[Any, ...]) -> None:
             return results[arguments](*arguments)
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Sequence[ir.Value]) -> ir.Value:
-        builder.function.attributes.alignstack = 64  # or every vector that is spilled straddles two cache lines
+        attributes = builder.function.attributes
+        attributes.alignstack = 64  # or every vector that is spilled straddles two cache lines
+        if FEATURES:  # Numba generates code too, and would abort on an instruction that it has not detected itself
+            set.add(attributes, f'"target-features"="{FEATURES}"')
         with staging.emitting_to(builder):
             return _to_numba(context, function(*map(_to_python, signature.args, values)))
 
@@ -121,7 +124,7 @@ def compile_kernel(function: Callable[..., None], symbol: str) -> llvm.ModuleRef
         while staging.new_helpers:
             register_jitable(error_model="numpy", forceinline=True)(staging.new_helpers.pop())
         signature = types.void(*[types.int64] * len(inspect.signature(function).parameters))
-        compiled = numba.cfunc(signature, error_model="numpy", forceinline=True)(function)
+        compiled = numba.cfunc(signature, error_model="numpy")(function)
         module = llvm.parse_assembly(compiled.inspect_llvm())
         for value in (*module.functions, *module.global_variables):
             if not value.is_declaration:

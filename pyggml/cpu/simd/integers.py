@@ -27,7 +27,7 @@ def bit_field(data: Vec, start: int, width: int, to: int = 0) -> Vec:
     """`width` bits of each byte, moved from bit `start` to bit `to`. It moves whole words: x86 cannot shift bytes."""
     words = data.view(u32)
     moved = intrinsic("llvm.fshr", words, words, start - to & 31) if to else words >> start
-    return (moved & 0x01010101 * (2**width - 1 << to)).view(u8)
+    return (moved & 0x01010101 * ((1 << width) - 1 << to)).view(u8)
 
 
 def look_up(table: Sequence[int], indices: Vec) -> Vec:

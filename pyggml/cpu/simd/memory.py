@@ -41,8 +41,8 @@ def load(address: int, element: Element, lanes: int, count: int | None = None) -
 
 
 @inline
-def store(address: int, value: Vec | float, count: int | None = None) -> None:
-    """Writes the lanes, or at most `count` of them."""
+def store(address: int, value: Any, count: int | None = None) -> None:
+    """Writes a scalar in its own type, or a vector's lanes: at most `count` of them."""
     vec, emit = as_vec(value), builder()
     pointer = _pointer(address, vec.value.type)
     if count is None:

@@ -6,6 +6,7 @@ import os
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
+import numpy as np
 
 from pyggml.errors import Error
 
@@ -38,10 +39,10 @@ TARGETS = (  # best first
 
 def host_targets() -> list[Target]:
     """The targets that this CPU can run, best first."""
-    if TRIPLE.startswith("arm64-apple"):  # every such Mac has them, and LLVM does not list them there
-        features = {"neon": True, "dotprod": True}
-    else:
-        features = llvm.get_host_cpu_features() if IS_X86 or IS_ARM else {}
+    features = llvm.get_host_cpu_features() if IS_X86 else {}
+    if IS_ARM:  # LLVM does not look for the dot product, but NumPy does
+        extensions = np.show_config(mode="dicts")["SIMD Extensions"]
+        features = {"neon": True, "dotprod": "ASIMDDP" in extensions["baseline"] + extensions.get("found", [])}
     return [target for target in TARGETS if all(features.get(feature) for feature in target.features)]
 
 
@@ -55,12 +56,12 @@ def _chosen() -> Target:
 
 TARGET = _chosen()
 LANES, REGISTERS = TARGET.lanes, TARGET.registers
+FEATURES = ",".join(f"+{feature}" for feature in TARGET.features)
 
 
 def target_machine() -> llvm.TargetMachine:
     """LLVM's code generator for the target. A new one each time, because an engine takes ownership of it."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    features = ",".join(f"+{feature}" for feature in TARGET.features)
     reloc = "static" if IS_X86 else "default"
-    return llvm.Target.from_triple(TRIPLE).create_target_machine(features=features, opt=3, reloc=reloc, jit=True)
+    return llvm.Target.from_triple(TRIPLE).create_target_machine(features=FEATURES, opt=3, reloc=reloc, jit=True)

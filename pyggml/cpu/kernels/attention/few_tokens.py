@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from pyggml.cpu.arguments import arguments, at, at_repeating, row_of, share, share_rows, unravel
+from pyggml.cpu.arguments import arguments, at, at_most, at_repeating, row_of, share, share_rows, unravel
 from pyggml.cpu.kernel_cache import Body, kernel
 from pyggml.cpu.kernels.attention.many_tokens import fetch_row
 from pyggml.cpu.kernels.attention.visible import CELLS, ELSEWHERE, Lists, cell_at, cell_count
@@ -28,7 +28,6 @@ from pyggml.cpu.simd import (
     join,
     load,
     maximum,
-    minimum,
     peek,
     splat,
     store,
@@ -103,7 +102,7 @@ def attend_few(k_type: Type, v_type: Type, n_heads: int, ragged: bool) -> Body:
     @inline
     def crew_of(a: Attention, token: int, batch: int, first: int, end: int) -> tuple[Addresses, Vec]:
         """The queries and the slopes. A crew that is short of heads takes its last one again."""
-        heads = [minimum(first + i, end - 1) for i in range(CREW)]
+        heads = [at_most(first + i, end - 1) for i in range(CREW)]
         slopes = join([peek(at(a.slopes) + 4 * head, f32) for head in heads])
         return tuple(at(a.q, token, head, batch) for head in heads[:n_heads]), splat(slopes, SCORES)
 
