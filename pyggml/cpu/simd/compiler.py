@@ -132,6 +132,8 @@ def compile_kernel(function: Callable[..., None], symbol: str) -> llvm.ModuleRef
         entry = module.get_function(compiled.native_name)
         entry.name, entry.linkage = symbol, "external"
         passes = llvm.create_new_module_pass_manager()
+        passes.add_ipsccp_pass()  # finds that the body always succeeds, so that the code to report an error goes
+        passes.add_simplify_cfg_pass()
         passes.add_global_dead_code_eliminate_pass()
         passes.run(module, llvm.create_pass_builder(target_machine(), llvm.create_pipeline_tuning_options()))
     # Numba's runtime is absent from a process that only loads cached kernels, and a call into it would crash.
