@@ -2,7 +2,8 @@
 
     python benchmarks/overhead.py [MODEL] [--quantize q4_0] [--tokens 512]
 
-The median is an ordinary step. The mean also holds the steps that build and plan a graph for a larger `n_kv`.
+The median is an ordinary step. In a context's first answer, the mean also holds the steps that build and plan a graph
+for a larger `n_kv`; the second answer reuses those plans.
 """
 
 import argparse
@@ -28,22 +29,25 @@ def main():
     (team,) = threads._idle
     native_call, spans = team._lead, []
 
-    def timed(address):
+    def timed(*arguments):
         start = time.perf_counter()
-        native_call(address)
+        native_call(*arguments)
         spans.append((start, time.perf_counter()))
 
     team._lead = timed
-    for _ in gg.LLM(model).stream(prompt, max_tokens=args.tokens + 2, ignore_eos=True, seed=1):
-        pass
-
-    steps = list(itertools.pairwise(spans[1:]))  # the first call is the prompt's
-    python = [start - previous_end for (_, previous_end), (start, _) in steps]
-    native = [end - start for _, (start, end) in steps]
-    for average in (statistics.median, statistics.mean):
-        outside, inside = average(python), average(native)
-        share = outside / (outside + inside)
-        print(f"{average.__name__:6}  Python {outside * 1e6:5.0f} us, native {inside * 1e6:6.0f} us: {share:.1%}")
+    llm = gg.LLM(model)
+    for answer in ("first", "second"):
+        llm.forget()
+        spans.clear()
+        for _ in llm.stream(prompt, max_tokens=args.tokens + 2, ignore_eos=True, seed=1):
+            pass
+        steps = list(itertools.pairwise(spans[1:]))  # the first call is the prompt's
+        python = [start - previous_end for (_, previous_end), (start, _) in steps]
+        native = [end - start for _, (start, end) in steps]
+        for average in (statistics.median, statistics.mean):
+            outside, inside = average(python) * 1e6, average(native) * 1e6
+            times = f"Python {outside:4.0f} us, native {inside:5.0f} us"
+            print(f"{answer:6} answer, {average.__name__:6}  {times}: {outside / (outside + inside):.1%}")
 
 
 if __name__ == "__main__":
