@@ -32,6 +32,7 @@ class CellTable:
             np.frombuffer(column, np.int64) for column in (self._positions, self._tokens, self._owners)
         )
         self._holes = array("q")  # the free cells below `end`, lowest last
+        self._last_rows: dict[int, memoryview[float]] = {}  # mask rows that are still right, but for appended cells
         self.n_used = 0
         self.end = 0  # the last used cell, plus one
         self.reach = 0  # the greatest `end` before it last shrank
@@ -86,28 +87,36 @@ class CellTable:
         self._count(self.size)
 
     def _count(self, end: int) -> None:
+        self._last_rows.clear()
         self.reach = max(self.reach, self.end)
         used = np.flatnonzero(self.owners[:end])
         self.n_used, self.end = len(used), int(used[-1]) + 1 if len(used) else 0
         self._holes = array("q", np.flatnonzero(self.owners[: self.end] == 0)[::-1].tobytes())
 
-    def fill_mask(self, mask: NDArray[np.float32], seq: int, n_kv: int) -> None:
-        """Fills a row of `n_kv` for each of the sequence's last tokens: 0 for a cell that it sees, else -inf."""
-        cells, n_tokens = self.sequences[seq], len(mask) // n_kv
+    def fill_mask(self, mask: memoryview[float], seq: int, n_kv: int) -> None:
+        """Fills a row of `n_kv` for each token appended since the last call: 0 for a cell that it sees, else -inf."""
+        cells, last_row = self.sequences[seq], self._last_rows.get(seq)
+        if last_row is not None and len(last_row) == len(mask) == n_kv:  # an ordinary step: one more cell is seen
+            last_row[cells[-1]] = 0.0
+            mask[:] = last_row
+            return
+
+        rows = np.asarray(mask, np.float32).reshape(-1, n_kv)
+        n_tokens = len(rows)
         if self.window:
             cells = cells[self._window_start(cells, self._positions[cells[-n_tokens]]) :]
-        first_row = mask if n_tokens == 1 else mask[:n_kv]
-        first_row.fill(MASKED)
-        first_row[cells] = 0.0
+        rows[0] = MASKED
+        rows[0, cells] = 0
         if n_tokens > 1:
             # All rows are alike, except at the new cells and at the old ones that the window slides past.
-            rows = mask.reshape(n_tokens, n_kv)
-            rows[1:] = first_row
+            rows[1:] = rows[0]
             n_passed = self._window_start(cells, self._positions[cells[-1]]) if self.window else 0
             edges = np.array(cells[: min(n_passed, len(cells) - n_tokens)] + cells[-n_tokens:])
             distance = self.positions[cells[-n_tokens:]][:, None] - self.positions[edges]
             seen = (distance >= 0) & (distance < self.window) if self.window else distance >= 0
             rows[:, edges] = np.where(seen, np.float32(0), np.float32(MASKED))
+        if not self.window:
+            self._last_rows[seq] = rows[-1].copy().data
 
     def _window_start(self, cells: array[int], position: int) -> int:
         """The index of the first of `cells` that a token at `position` sees."""

@@ -171,7 +171,7 @@ class Decoder:
             key += (n_kv,)
             for run in runs:
                 end = start + len(run.tokens) * n_kv
-                table.fill_mask(mask.array[start:end], run.seq, n_kv)
+                table.fill_mask(mask.items[start:end], run.seq, n_kv)
                 start = end
 
         plan = self._plans.pop(key, None) or self._build(*key)

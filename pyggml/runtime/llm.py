@@ -70,7 +70,8 @@ class Stream:
         self.close()
 
     def __del__(self) -> None:
-        self._scheduler.cancel(self._request, wait=False)
+        if self._request.outcome is None:
+            self._scheduler.cancel(self._request, wait=False)
 
 
 class LLM:

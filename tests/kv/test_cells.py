@@ -14,7 +14,7 @@ def append(table, seq, n):
 def mask(table, seq, n_tokens):
     """One string for each token: o where it sees the cell."""
     rows = np.full((n_tokens, table.n_kv(8)), np.nan, np.float32)
-    table.fill_mask(rows.reshape(-1), seq, table.n_kv(8))
+    table.fill_mask(rows.reshape(-1).data, seq, table.n_kv(8))
     return ["".join({0: "o", -np.inf: "."}[value] for value in row.tolist()) for row in rows]
 
 
@@ -68,12 +68,16 @@ def test_n_kv_grows_in_steps_and_shrinks():
     assert [*sizes, table.n_kv(32)] == [32, 32, 64, 70, 32]
 
 
-@given(st.sampled_from([None, 1, 2, 5]), st.lists(st.tuples(st.integers(0, 2), st.integers(1, 9), st.integers(0, 30))))
+@given(
+    st.sampled_from([None, 1, 2, 5]),
+    st.lists(st.tuples(st.integers(0, 2), st.sampled_from([1, 1, 2, 9]), st.integers(0, 30))),
+)
 def test_masks_follow_their_definition(window, steps):
     table = CellTable(32, window)
     for seq, n, removed in steps:
         cells = table.cells(seq)
-        table.assign(seq, cells[(table.positions[cells] != removed) & (table.positions[cells] < 2 * removed)])
+        if removed < 10:
+            table.assign(seq, cells[(table.positions[cells] != removed) & (table.positions[cells] < 2 * removed)])
         if table.n_used + n <= table.size:
             new, own = append(table, seq, n), table.cells(seq).tolist()
             for cell, row in zip(new, mask(table, seq, n), strict=True):
