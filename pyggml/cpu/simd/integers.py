@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from llvmlite import ir
+
 from pyggml.cpu.simd.memory import peek
+from pyggml.cpu.simd.staging import builder
 from pyggml.cpu.simd.target import LANES, TARGET
-from pyggml.cpu.simd.vector import Element, Vec, call, constant, i8, i16, i32, intrinsic, join, select, splat, u8, u32
+from pyggml.cpu.simd.vector import Element, Vec, call, constant, i8, i16, i32, join, select, splat, u8, u32
 
 _REGISTER = 4 * LANES  # bytes
 _IS_AVX, _IS_NEON = "avx2" in TARGET.features, "neon" in TARGET.features
@@ -25,9 +28,7 @@ def _avx(name_256: str, name_512: str) -> str:
 
 def bit_field(data: Vec, start: int, width: int, to: int = 0) -> Vec:
     """`width` bits of each byte, moved from bit `start` to bit `to`. It moves whole words: x86 cannot shift bytes."""
-    words = data.view(u32)
-    moved = intrinsic("llvm.fshr", words, words, start - to & 31) if to else words >> start
-    return (moved & 0x01010101 * ((1 << width) - 1 << to)).view(u8)
+    return (data.view(u32) >> start << to & 0x01010101 * ((1 << width) - 1 << to)).view(u8)
 
 
 def look_up(table: Sequence[int], indices: Vec) -> Vec:
@@ -50,11 +51,11 @@ def dot(words: Sequence[Vec], top: int, activations: Sequence[int], starts: Sequ
     start must be -128 times the sum of the token's bytes.
     """
     rows = words[0].lanes // 4
-    sums = [splat(start, rows) for start in starts]
-    if _IS_AVX and not TARGET.name.endswith("vnni"):
-        return [start + rest for start, rest in zip(sums, _dot_in_pairs(words, top, activations), strict=True)]
-    if _IS_NEON and top > 127:  # both sides of sdot are signed, so subtract the 128 here and not through the start
-        words, sums = [word ^ 0x80 for word in words], [constant([0] * rows, i32)] * len(sums)
+    sums, in_pairs = [splat(start, rows) for start in starts], _IS_AVX and not TARGET.name.endswith("vnni")
+    if top > 127 and (_IS_NEON or in_pairs):  # these need signed bytes, so subtract the 128 here and not at the start
+        words, sums = [(word ^ 0x80).view(i8) for word in words], [constant([0] * rows, i32)] * len(sums)
+    if in_pairs:
+        return _dot_in_pairs(sums, words, min(top, 128), activations)
     for index, word in enumerate(words):  # tokens innermost, so that neighbouring instructions are independent
         sums = [_dot_quads(so_far, word, _quad(at, index, rows)) for so_far, at in zip(sums, activations, strict=True)]
     return sums
@@ -77,19 +78,36 @@ def _dot_quads(sums: Vec, weights: Vec, activations: Vec) -> Vec:
     return sums
 
 
-def _dot_in_pairs(words: Sequence[Vec], top: int, activations: Sequence[int]) -> list[Vec]:
-    """Without VNNI, x86 multiplies pairs into i16. They are widened only as often as they could overflow."""
-    if top > 127:  # even one pair could, so take the nibbles apart
-        low, high = (_dot_in_pairs([bit_field(w, shift, 4) for w in words], 15, activations) for shift in (0, 4))
-        return [a + (b << 4) for a, b in zip(low, high, strict=True)]
+def _pinned(vec: Vec) -> Vec:
+    """The same value, computed here and now. Left alone, LLVM reorders these sums until 16 registers overflow."""
+    type = vec.element.llvm(_REGISTER * 8 // vec.element.bits)
+    hide = ir.InlineAsm(ir.FunctionType(type, [type]), "", "=v,0", side_effect=True)
+    return join([Vec(builder().call(hide, [piece.value]), vec.element) for piece in vec.split(type.count)])
+
+
+def _times_sign(values: Vec, signs: Vec) -> Vec:
+    if LANES == 16:  # AVX-512 lacks the instruction
+        return select(signs < 0, -values, values)
+    return _instruction("llvm.x86.avx2.psign.b", i8, values, signs)
+
+
+def _multiply_pairs(weights: Vec, activations: Vec) -> Vec:
+    """The sums of two neighbouring products, as i16. x86 wants unsigned weights, so their signs move over."""
+    if weights.element is i8:
+        weights, activations = _times_sign(weights, weights), _times_sign(activations, weights)
+    return _instruction(_avx("pmadd.ub.sw", "pmaddubs.w"), i16, weights, activations)
+
+
+def _dot_in_pairs(sums: list[Vec], words: Sequence[Vec], top: int, activations: Sequence[int]) -> list[Vec]:
+    """Without VNNI, x86 multiplies into i16. Those are widened only as often as they could overflow."""
     rows, run = words[0].lanes // 4, 32767 // (2 * top * 127)
-    multiply, widen = _avx("pmadd.ub.sw", "pmaddubs.w"), _avx("pmadd.wd", "pmaddw.d")
-    sums = [constant([0] * rows, i32)] * len(activations)
-    for first in range(0, len(words), run):
-        pairs = [constant([0] * 2 * rows, i16)] * len(activations)
-        for index in range(first, min(first + run, len(words))):
-            for token, at in enumerate(activations):
-                pairs[token] += _instruction(multiply, i16, words[index], _quad(at, index, rows))
-        ones = constant([1] * 2 * rows, i16)
-        sums = [so_far + _instruction(widen, i32, pair, ones) for so_far, pair in zip(sums, pairs, strict=True)]
+    ones = constant([1] * 2 * rows, i16)
+    pairs: dict[int, Vec] = {}
+    for index, word in enumerate(words):
+        for token, at in enumerate(activations):
+            products = _multiply_pairs(word, _quad(at, index, rows))
+            pairs[token] = _pinned(products + pairs[token]) if index % run else products
+            if (index + 1) % run == 0 or index + 1 == len(words):
+                widened = _instruction(_avx("pmadd.wd", "pmaddw.d"), i32, pairs[token], ones)
+                sums[token] = _pinned(sums[token] + widened)
     return sums
