@@ -3,9 +3,6 @@
 Every head's keys and values are linear in one small latent vector, so only that is cached, followed by a short key
 that carries the position. The keys' matrix is moved onto the queries and the values' matrix onto the result. All heads
 then attend to the one cached row, whose start is also the value: there is no V buffer.
-
-That makes heads several times longer, so a long prompt is quicker with plain keys and values, which are then made
-from the same cache for one layer at a time.
 """
 
 import dataclasses
@@ -38,7 +35,6 @@ class LatentAttention:
         head_dim, v_dim = weights.size("attention.key_length_mla"), weights.size("attention.value_length_mla")
         self.rope = nn.Rope.read(weights, head_dim)
         self.n_plain = head_dim - self.rope.n_dims  # the part of a head that is not rotated
-        self.n_expanded = (head_dim + v_dim) * n_head
 
         self.attn_q: list[nn.Linear | nn.RMSNorm]
         if "attn_q.weight" in weights:  # the Lite models
@@ -73,32 +69,16 @@ class LatentAttention:
         latent, k_rope = cut(k, self.rank)
         return gg.concat(latent, self.rope.shift(k_rope, deltas))
 
-    def expand(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Each head's own keys and values, `[dim, n_kv, n_head]`, from the cached rows `[k_dim, n_kv]`."""
-        rows = rows.cast(gg.F32)
-        n_head, n_kv, (element, row, _, _) = self.n_head, rows.ne[1], rows.nb
-        latents = rows.view_2d(self.rank, n_kv, row)
-        k_rope = rows.view_3d(self.rope.n_dims, n_head, n_kv, 0, row, self.rank * element)  # the same for every head
-        k_plain, v = (
-            nn.split_heads(gg.mul_mat(w.reshape(self.rank, w.ne[1] * n_head), latents), n_head)
-            for w in (self.attn_k_b.cast(gg.F32).transpose().cont(), self.attn_v_b)
-        )
-        return gg.concat(k_plain, k_rope).permute(0, 2, 1), v.permute(0, 2, 1)
-
     def __call__(self, h: Tensor, step: nn.Step) -> Tensor:
         i, q = self.index, h
         for layer in self.attn_q:
             q = layer(q)
         q_plain, q_rope = cut(nn.split_heads(q, self.n_head), self.n_plain)
-        q_rope = self.rope(q_rope, step.positions)
+        q = gg.concat(each_head(self.attn_k_b, q_plain), self.rope(q_rope, step.positions))  # [k_dim, n_head, n_tokens]
+
         latent, k_rope = cut(nn.split_heads(self.attn_kv_a_mqa(h), 1), self.rank)
         k = gg.concat(self.attn_kv_a_norm(latent), self.rope(k_rope, step.positions))  # [k_dim, 1, n_tokens]
 
-        if step.may_expand(i, self.n_expanded):
-            q = gg.concat(q_plain, q_rope)
-            return self.attn_output(nn.attention(q, k, None, step.cache[i], scale=self.scale, expand=self.expand))
-
-        q = gg.concat(each_head(self.attn_k_b, q_plain), q_rope)  # [k_dim, n_head, n_tokens]
         q, k = step.tap("Qcur", q, i), step.tap("Kcur", k, i)
         latents = nn.attention(q, k, None, step.cache[i], scale=self.scale, wanted_only=True)
         heads = each_head(self.attn_v_b, nn.split_heads(latents, self.n_head))  # [v_dim, n_head, n_tokens]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from pyggml.graph import ops
 from pyggml.graph.tensor import Tensor
 from pyggml.graph.types import F16, F32
@@ -27,20 +25,16 @@ def attention(
     scale: float,
     softcap: float = 0.0,
     wanted_only: bool = False,
-    expand: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None,
 ) -> Tensor:
     """Stores `k` and `v` in `cache`, which is `step.cache[i]`, and lets `q` attend to all that its sequence holds.
 
     `q` `[k_dim, n_head, n_tokens]`, `k` `[k_dim, n_head_kv, n_tokens]` and `v` `[v_dim, n_head_kv, n_tokens]` give
     `[v_dim * n_head, n_tokens]`. `v` is None where the layout has `v_in_k`. Scores are scaled, capped, then masked.
-    With `wanted_only`, the result has just the rows that `step.wanted_rows` keeps. Where `step.may_expand` allows,
-    `expand` turns the cached rows `[k_dim, n_kv]` into the keys and values `[dim, n_kv, n_head]` that `q` fits.
+    With `wanted_only`, the result has just the rows that `step.wanted_rows` keeps.
     """
     buffers, shared, weights_name = cache.buffers, cache.shared, f"{WEIGHTS}-{cache.index}"
     keys, values = buffers.append(k, v, cache.cells, cache.mask.ne[0])  # [dim, n_kv, n_head_kv]
     shared.writes += keys, values
-    if expand:
-        keys, values = expand(keys)
     mask = cache.mask
     if wanted_only and cache.wanted is not None:
         k_dim, n_head, n_tokens, _ = q.ne

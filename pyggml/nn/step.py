@@ -12,19 +12,12 @@ from pyggml.kv.buffers import LayerBuffers
 
 Hook = Callable[[Tensor], Tensor]
 
-MAX_EXPANDED_VALUES = 48 << 20  # of one layer's expanded K and V; making them takes about 300 MB
-
 
 class Pass:
-    """What the layers of one graph share. `hooks` rewrite named tensors, and someone wants to read those in `traced`.
+    """What the layers of one graph share. `hooks` rewrite named tensors, and someone wants to read those in `traced`."""
 
-    The pass is `dense` if the average cell is seen by many of its tokens, as in a long prompt.
-    """
-
-    def __init__(
-        self, hooks: Mapping[str, Sequence[Hook]], traced: Collection[str], *, flash: bool, dense: bool = False
-    ) -> None:
-        self.hooks, self.traced, self.flash, self.dense = hooks, traced, flash, dense
+    def __init__(self, hooks: Mapping[str, Sequence[Hook]], traced: Collection[str], *, flash: bool) -> None:
+        self.hooks, self.traced, self.flash = hooks, traced, flash
         self.tensors: dict[str, Tensor] = {}
         self.writes: list[Tensor] = []  # these run even if no logit depends on them
 
@@ -85,12 +78,3 @@ class Step:
         """In the last block, only the rows of `x` `[n, n_tokens]` whose logits are wanted; elsewhere, all of `x`."""
         wanted = self.cache[index].wanted
         return x if wanted is None or x.ne[1] == wanted.ne[0] else ops.get_rows(x, wanted)
-
-    def may_expand(self, index: int, n_values: int) -> bool:
-        """Whether this block had better give `attention` an `expand` that makes `n_values` from each cached row.
-
-        That pays for a long prompt. It is never done while tensors are watched, so that their shapes stay the same.
-        """
-        cache, shared = self.cache[index], self._shared
-        plain = shared.flash and not (shared.hooks or shared.traced or cache.buffers.k.type.is_quantized)
-        return plain and shared.dense and cache.wanted is None and n_values * cache.mask.ne[0] <= MAX_EXPANDED_VALUES

@@ -25,7 +25,6 @@ from pyggml.nn.step import Hook, Pass, Step
 from pyggml.nn.transformer import Transformer
 
 MAX_PLANS = 32
-DENSE_TOKENS = 192  # from this many tokens for each cell on, MLA is faster with expanded keys and values
 
 Floats = NDArray[np.float32]
 
@@ -164,8 +163,7 @@ class Decoder:
                     n_logits += 1
                 row, position = row + 1, position + 1
 
-        dense = row >= DENSE_TOKENS and self._is_dense(runs)
-        key: tuple[Any, ...] = (row, n_logits, run.embeddings is None, dense, outputs)
+        key: tuple[Any, ...] = (row, n_logits, run.embeddings is None, outputs)
         for table, _, mask in self._tables:
             n_kv, start = table.n_kv(store.n_pad), 0
             key += (n_kv,)
@@ -179,20 +177,13 @@ class Decoder:
         plan.graph.compute(self._n_threads)
         return plan
 
-    def _is_dense(self, runs: Sequence[Run]) -> bool:
-        full = self.store.full
-        n_pairs = sum(len(run.tokens) * len(full.sequences[run.seq]) for run in runs)
-        return n_pairs >= DENSE_TOKENS * full.n_kv(self.store.n_pad)
-
-    def _build(
-        self, n_tokens: int, n_logits: int, from_tokens: bool, dense: bool, outputs: Outputs, *n_kv: int
-    ) -> Plan:
+    def _build(self, n_tokens: int, n_logits: int, from_tokens: bool, outputs: Outputs, *n_kv: int) -> Plan:
         if len(self._plans) >= MAX_PLANS:
             del self._plans[next(iter(self._plans))]
         if not self._plans and not n_logits:
             # A weight is in memory twice while it is repacked, so the largest must not be left to the last micro-batch.
             Graph(self.network.logits(new_tensor(F32, self.network.n_embd))).compute(self._n_threads)
-        network, shared = self.network, Pass(self._hooks, outputs.traced, flash=self._flash_attn, dense=dense)
+        network, shared = self.network, Pass(self._hooks, outputs.traced, flash=self._flash_attn)
         inputs = {  # layers with the same window share their cell indices and their mask
             table.window: (cells.first(n_tokens), mask.first(n, n_tokens).cast(F16))
             for (table, cells, mask), n in zip(self._tables, n_kv, strict=True)

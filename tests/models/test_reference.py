@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from pyggml_models.deepseek2 import LatentAttention
 
 import pyggml as gg
 from pyggml.formats import StoredTensor, open_model
@@ -47,20 +46,6 @@ def test_quantizing_at_load_stays_near(name):
     tokens, logits = expected(name)
     errors = nmse(gg.load(REFERENCE / name, quantize="q8_0").context().decode(tokens, n_logits=None), logits)
     assert 1e-5 < np.median(errors) < 1e-2
-
-
-@pytest.mark.parametrize("name", ["deepseek-v2-lite", "deepseek-v3"])
-@pytest.mark.parametrize("type_k", ["f32", "f16"])
-def test_a_long_mla_prompt_expands_its_keys_and_gets_the_same_logits(name, type_k, monkeypatch):
-    expanded, expand = [], LatentAttention.expand
-    monkeypatch.setattr(LatentAttention, "expand", lambda self, rows: expanded.append(rows) or expand(self, rows))
-    (tokens, logits), context = expected(name), model(name).context(n_pad=32, type_k=type_k)
-    context.decode(tokens[:10])
-    assert_close(context.decode(tokens[10:] + [5] * 200, n_logits=None)[:70], logits[10:])
-    assert len(expanded) == model(name).n_layer
-
-    context.decode([5] * 200, seq=1)  # most cells are now another sequence's, and would be expanded in vain
-    assert len(expanded) == model(name).n_layer
 
 
 def test_an_old_deepseek_gguf_gets_the_cache_without_v(tmp_path):
