@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ from pyggml.graph.tensor import Tensor
 
 PAUSE_NS = 50e6  # a run comes back to Python about this often, so that Ctrl-C works
 
+_MAX_WORKING_THREADS = 4 * (os.cpu_count() or 1)  # more could only stand in each other's way
 _PAGE = 4096
 _FLOAT, _WORD = struct.Struct("d"), struct.Struct("q")
 
@@ -32,7 +34,7 @@ class Program:
         self.levels = [[step] for step in plan.steps] if one_by_one else levels_of(plan)
         self.offsets, size = lay_out(self.levels, outputs)
         widest = max((sum(step.n_tasks for step in level) for level in self.levels), default=1)
-        self._n_threads = min(plan.n_threads, widest)
+        self._n_threads = min(plan.n_threads, widest, _MAX_WORKING_THREADS)
         self._scratch = _whole_pages(size)
         self._scratch_size = _whole_pages(max((step.scratch for step in plan.steps), default=0))
         self.arena_size = self._scratch + self._n_threads * self._scratch_size

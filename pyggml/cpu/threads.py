@@ -59,6 +59,7 @@ class Team:
     def _hire(self) -> None:
         work: Any = ffi.cast("void (*)(int64_t, int64_t)", worker())
         bell, index = threading.Lock(), len(self._bells) + 1
+        bell.acquire()
 
         def serve() -> None:
             while not self._dismissed and bell.acquire() and not self._dismissed:
