@@ -14,7 +14,7 @@ Hook = Callable[[Tensor], Tensor]
 
 
 class Pass:
-    """What the layers of one graph share. `hooks` rewrite named tensors, and someone wants to read those in `traced`."""
+    """What the layers of one graph share. `hooks` rewrite named tensors, and those in `traced` will be read."""
 
     def __init__(self, hooks: Mapping[str, Sequence[Hook]], traced: Collection[str], *, flash: bool) -> None:
         self.hooks, self.traced, self.flash = hooks, traced, flash
