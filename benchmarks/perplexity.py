@@ -6,7 +6,6 @@ The files are kept in FOLDER. The text is the language reference that ships with
 """
 
 import argparse
-import ctypes
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +13,7 @@ from pydoc_data.topics import topics
 
 import llama_cpp
 import numpy as np
+from shapes import quantized
 
 import pyggml as gg
 from pyggml.cli.perplexity import chunk_losses
@@ -23,15 +23,10 @@ N_CTX = 512
 
 
 def file_for(model, folder, type):
-    path = folder / f"{Path(model).name}-{type}.gguf"
-    if not path.exists() and type == "F16":
-        subprocess.run([sys.executable, "-m", "pyggml", "convert", model, path], check=True)
-    elif not path.exists():
-        params = llama_cpp.llama_model_quantize_default_params()
-        params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{type}")
-        if llama_cpp.llama_model_quantize(bytes(file_for(model, folder, "F16")), bytes(path), ctypes.byref(params)):
-            sys.exit(f"llama.cpp could not write {path}")
-    return path
+    f16 = folder / f"{Path(model).name}-F16.gguf"
+    if not f16.exists():
+        subprocess.run([sys.executable, "-m", "pyggml", "convert", model, f16], check=True)
+    return quantized(f16, type)
 
 
 def ours(path, text, n_chunks):
