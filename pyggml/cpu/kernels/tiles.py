@@ -2,41 +2,42 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from pyggml.cpu.kernels.activations import TRAILER
 from pyggml.cpu.kernels.formats import FORMATS
 from pyggml.cpu.kernels.formats.block import Block
 from pyggml.cpu.kernels.panels import PANEL
 from pyggml.cpu.kernels.values import ELEMENTS, decoded
-from pyggml.cpu.simd import CACHE_LINE, Vec, as_vec, dot, f32, fma, helper, i32, inline, load, peek, prefetch, splat
+from pyggml.cpu.simd import CACHE_LINE, Vec, as_vec, dot, f32, fma, helper, i32, inline, peek, splat, stream
 from pyggml.graph.types import Type
 
 Sums = tuple[Vec, ...]  # for each token, a lane for each row of the panel
 Tokens = tuple[int, ...]  # for each token, the address of its activations
 
+
 AHEAD = 4096  # bytes by which the prefetch leads; the hardware's own stops at every page and starts slowly
 
 
-def _fetch_ahead(address: int, size: int) -> None:
-    for line in range(0, size, CACHE_LINE):
-        prefetch(address + AHEAD + line)
+def _lines_ahead(address: int, size: int) -> Iterator[int]:
+    return (address + AHEAD + line for line in range(0, size, CACHE_LINE))
 
 
 def _add_floats(type: Type, sums: Sums, panel: int, column: int, tokens: Tokens) -> Sums:
-    address = panel + column * PANEL * type.type_size
-    _fetch_ahead(address, PANEL * type.type_size)
-    weights = decoded(type, load(address, ELEMENTS[type], PANEL))
+    size = PANEL * type.type_size
+    address = panel + column * size
+    weights = decoded(type, stream(address, ELEMENTS[type], PANEL, _lines_ahead(address, size)))
     return tuple(fma(weights, peek(x + 4 * column, f32), so_far) for x, so_far in zip(tokens, sums, strict=True))
 
 
 def _add_group(type: Type, sums: Sums, panel: int, index: int, tokens: Tokens) -> Sums:
     format = FORMATS[type]
-    size, n_groups, block_bytes = format.group_size, type.block_size // format.group_size, PANEL * type.type_size
-    block, group = panel + index // n_groups * block_bytes, index % n_groups
-    # The groups of a large block jump about in it, so the prefetch works on the next one.
-    _fetch_ahead(
-        block + (block_bytes if n_groups > 1 else 0) + group * (block_bytes // n_groups), block_bytes // n_groups
-    )
-    quants, scale, offset = format.unpack(Block(block, PANEL), group)
+    size, n_groups = format.group_size, type.block_size // format.group_size
+    block_bytes, group = PANEL * type.type_size, index % n_groups
+    block, share = panel + index // n_groups * block_bytes, block_bytes // n_groups
+    # The groups of a large block jump about in it, so they prefetch the next block instead, each its share in order.
+    upcoming = _lines_ahead(block + block_bytes * (n_groups > 1) + group * share, share)
+    quants, scale, offset = format.unpack(Block(block, PANEL, upcoming), group)
 
     xs = [x + index * (size + TRAILER) for x in tokens]
     starts = [peek(x + size + 4, i32) if format.zero else as_vec(0).to(i32) for x in xs]

@@ -15,7 +15,7 @@ from pyggml.cpu.simd.floats import (
     tanh,
     to_bf16,
     to_f16,
-)  # fmt: skip
+)
 from pyggml.cpu.simd.integers import bit_field, dot, look_up
 from pyggml.cpu.simd.memory import (
     CACHE_LINE,
@@ -32,7 +32,8 @@ from pyggml.cpu.simd.memory import (
     peek,
     prefetch,
     store,
-)  # fmt: skip
+    stream,
+)
 from pyggml.cpu.simd.staging import helper, inline
 from pyggml.cpu.simd.target import LANES, REGISTERS
 from pyggml.cpu.simd.vector import (
@@ -58,13 +59,13 @@ from pyggml.cpu.simd.vector import (
     u8,
     u16,
     u32,
-)  # fmt: skip
+)
 
 __all__ = [
     "CACHE_LINE", "LANES", "REGISTERS", "Element", "Vec", "as_vec", "atomic_add", "atomic_load", "atomic_store",
     "bit_field", "call_address", "clear_bytes", "compare_and_swap", "constant", "copy_bytes", "cos", "dot", "erf",
     "exp", "f32", "f64", "fma", "fold", "from_bf16", "from_f16", "helper", "i8", "i32", "i64", "inline", "join",
     "lanes_below", "largest", "load", "log", "look_up", "maximum", "minimum", "nearest", "pause", "peek", "prefetch",
-    "saturate", "select", "sigmoid", "sin", "splat", "sqrt", "store", "tanh", "to_bf16", "to_f16", "total", "totals",
-    "u8", "u16", "u32",
+    "saturate", "select", "sigmoid", "sin", "splat", "sqrt", "store", "stream", "tanh", "to_bf16", "to_f16", "total",
+    "totals", "u8", "u16", "u32",
 ]  # fmt: skip

@@ -34,7 +34,7 @@ from pyggml.cpu.simd import (
     tanh,
     total,
     totals,
-)  # fmt: skip
+)
 from pyggml.graph.ops.attention import Scoring
 from pyggml.graph.tensor import Tensor
 from pyggml.graph.types import F32, Type

@@ -32,7 +32,7 @@ from pyggml.cpu.simd import (
     splat,
     store,
     tanh,
-)  # fmt: skip
+)
 from pyggml.graph.ops.attention import Scoring
 from pyggml.graph.tensor import Tensor
 from pyggml.graph.types import F32, Type

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from pyggml.cpu.simd import Element, Vec, constant, from_f16, join, load, u8, u16
+from pyggml.cpu.simd import Element, Vec, constant, from_f16, join, stream, u8, u16
 
 
 class Block(NamedTuple):
@@ -16,10 +16,11 @@ class Block(NamedTuple):
 
     address: int
     rows: int
+    upcoming: Iterator[int] = iter(())  # addresses to prefetch between the reads
 
     def field(self, offset: int, element: Element = u8) -> Vec:
         """A unit as one number a row."""
-        return load(self.address + offset * self.rows, element, self.rows)
+        return self._read(offset, element, 1)
 
     def half(self, offset: int) -> Vec:
         """A unit that is an F16, as f32."""
@@ -27,7 +28,7 @@ class Block(NamedTuple):
 
     def words(self, offset: int, size: int) -> Vec:
         """`size` bytes of a field of 4-byte units, as u8: the first word of each row, then the second, and so on."""
-        return load(self.address + offset * self.rows, u8, size * self.rows)
+        return self._read(offset, u8, size)
 
     def bits(self, offset: int) -> Vec:
         """A 4-byte unit as 32 booleans a row, ordered like `words`."""
@@ -35,6 +36,9 @@ class Block(NamedTuple):
         spread = [data[[4 * row + byte for row in rows for _ in range(4)]] for byte in range(4)]
         nibbles = [constant([1, 2, 4, 8] * self.rows, u8), constant([16, 32, 64, 128] * self.rows, u8)]
         return join([(byte & nibble) > 0 for byte in spread for nibble in nibbles])
+
+    def _read(self, offset: int, element: Element, count: int) -> Vec:
+        return stream(self.address + offset * self.rows, element, count * self.rows, self.upcoming)
 
 
 class Group(NamedTuple):
