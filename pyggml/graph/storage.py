@@ -48,7 +48,7 @@ class Storage:
 
     def __init__(self, read: Callable[[], Bytes], size: int, *, constant: bool = False, repack: bool = False) -> None:
         self._read = read
-        self._held: tuple[Bytes, int] | None = None
+        self._held: list[tuple[Bytes, int]] = []  # several threads may read at once, and the first to finish counts
         self._pins: list[object] = []
         self.size = size
         self.constant = constant  # nobody can change these bytes
@@ -73,13 +73,13 @@ class Storage:
 
     def hold(self) -> tuple[Bytes, int]:
         """The bytes and their address, kept from now on."""
-        if self._held is None:
+        if not self._held:
             memory = self.read()
             if self.constant:
                 memory.flags.writeable = False
             self._pins += _pins(memory)
-            self._held = memory, address(memory)
-        return self._held
+            self._held.append((memory, address(memory)))
+        return self._held[0]
 
     @property
     def writable(self) -> bool:

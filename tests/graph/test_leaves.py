@@ -2,7 +2,9 @@
 
 import gc
 import mmap
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
@@ -135,3 +137,11 @@ def test_set_converts_to_the_leafs_type():
     leaf = gg.new_tensor(gg.Q8_0, 32, 3)
     leaf.view_1d(32, leaf.nb[1]).set(np.arange(96, 128))
     assert leaf.numpy().tolist() == [[0] * 32, list(range(96, 128)), [0] * 32]
+
+
+def test_threads_that_read_a_constant_at_once_agree_on_its_memory():
+    both_inside = threading.Barrier(2, timeout=60)
+    leaf = gg.constant(gg.F32, (4,), lambda: both_inside.wait() * np.ones(16, np.uint8))
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(lambda _: leaf.memory, range(2))
+    assert np.shares_memory(first, second)
