@@ -11,7 +11,7 @@ from pyggml.cpu.lowering import lower
 from pyggml.cpu.plan import Plan
 from pyggml.cpu.program import Program
 from pyggml.graph.storage import ALIGNMENT, HUGE_PAGE, Arena, Bytes, Storage, allocate
-from pyggml.graph.tensor import Tensor
+from pyggml.graph.tensor import Tensor, raw_tensor
 
 _packing = threading.RLock()
 if hasattr(os, "register_at_fork"):
@@ -41,14 +41,15 @@ def _pack_weights(plan: Plan) -> None:
         weights, panels = plan.to_pack[storage]
         if storage.packed is None:
             panels.storage = _holding(block[starts[storage] : starts[storage] + panels.nbytes])
-            source = Tensor(weights.type, weights.ne)
+            source = raw_tensor(weights.type, weights.ne)
             source.storage = _holding(storage.read())
             packing = Plan((), plan.n_threads)
             packing.node = weights
             pack(packing, source, panels)
             Program(packing, (), Arena()).run()
             storage.packed = panels.storage
-        panels.storage = storage.packed
+        else:
+            panels.storage = storage.packed
 
 
 def _holding(memory: Bytes) -> Storage:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from pyggml.cpu.plan import Plan
 from pyggml.graph.ops.copies import WRITE_OPS
-from pyggml.graph.tensor import Tensor
+from pyggml.graph.tensor import Tensor, raw_tensor
 from pyggml.graph.types import F32
 
 _GATED = {"silu": "swiglu", "gelu": "geglu", "relu": "reglu", "gelu_erf": "geglu_erf", "gelu_quick": "geglu_quick"}
@@ -39,7 +39,7 @@ def fuse(plan: Plan, nodes: Sequence[Tensor], outputs: Sequence[Tensor]) -> Iter
             is_private = uses[inner] == 1 and inner.type is F32 and inner.ne == node.ne
             # The inner node will run later than it should have, so nothing may change its sources.
             if op and is_private and overwritten.isdisjoint(map(plan.region, inner.src)):
-                fused = Tensor(F32, node.ne, op, (*inner.src, other), inner.params, base=node)
+                fused = raw_tensor(F32, node.ne, op, (*inner.src, other), inner.params, base=node)
                 fused.name = node.name
                 replaced[inner], replaced[node] = None, fused
                 break

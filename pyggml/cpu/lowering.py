@@ -9,7 +9,7 @@ from pyggml.cpu.kernels import attention, copies, custom, elementwise, matmul, r
 from pyggml.cpu.plan import Plan
 from pyggml.graph.ops.copies import WRITE_OPS
 from pyggml.graph.ops.views import VIEW_OPS
-from pyggml.graph.tensor import Tensor
+from pyggml.graph.tensor import Tensor, raw_tensor
 from pyggml.graph.types import BF16, F16, F32
 
 Lowering = Callable[[Plan, Tensor], None]
@@ -34,7 +34,7 @@ def lower(nodes: Sequence[Tensor], outputs: Sequence[Tensor], n_threads: int) ->
             continue
         plan.node = node
         if node.type in (F16, BF16) and node.op in _ARITHMETIC:
-            exact = Tensor(F32, node.ne, node.op, node.src, node.params)
+            exact = raw_tensor(F32, node.ne, node.op, node.src, node.params)
             _LOWERINGS[node.op](plan, exact)
             copies.copy(plan, exact, node)
         else:

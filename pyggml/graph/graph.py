@@ -16,7 +16,7 @@ from pyggml.graph.cores import default_threads
 from pyggml.graph.order import depth_first
 from pyggml.graph.profile import Profile
 from pyggml.graph.storage import Arena, Bytes, Storage
-from pyggml.graph.tensor import Tensor, check_types, describe, elements
+from pyggml.graph.tensor import Tensor, check_types, describe, elements, raw_tensor
 from pyggml.graph.types import BF16, F32, TYPES
 
 if TYPE_CHECKING:
@@ -119,7 +119,7 @@ class Graph:
         with self._lock:
             memory = self.memory(output)
             if output.type.is_quantized:
-                blocks = Tensor(output.type, output.ne, nb=output.nb)
+                blocks = raw_tensor(output.type, output.ne, nb=output.nb)
                 blocks.storage = Storage(lambda: memory, memory.size)
                 return blocks.cast(F32).numpy()
             values = elements(output, memory)

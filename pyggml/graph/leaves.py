@@ -5,14 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from pyggml.errors import ShapeError
 from pyggml.graph.storage import Bytes, Storage, allocate
-from pyggml.graph.tensor import Tensor, sizes
+from pyggml.graph.tensor import Tensor, raw_tensor, sizes
 from pyggml.graph.types import BF16, ENCODABLE, F16, F32, I32, I64, Type, as_type
 
 _ARRAY_TYPES = {type.dtype: type for type in (F32, F16, I32, I64)}
+
+
+def floats(values: ArrayLike) -> NDArray[np.float32]:
+    """Real numbers as a contiguous float32 array. NumPy alone would turn None into NaN."""
+    array = np.asarray(values)
+    if array.dtype.kind not in "biuf" and array.dtype != BF16.dtype:
+        raise TypeError(f"a tensor holds real numbers, not {values!r:.40}")
+    return np.asarray(array, np.float32, order="C")
 
 
 def tensor(array: ArrayLike, *, name: str = "") -> Tensor:
@@ -21,19 +29,19 @@ def tensor(array: ArrayLike, *, name: str = "") -> Tensor:
     Python numbers and lists of them become F32 or I32.
     """
     if not isinstance(array, np.ndarray):
-        array = np.array(array, np.int32 if np.asarray(array).dtype.kind in "biu" else np.float32)
+        array = np.array(array, np.int32) if np.asarray(array).dtype.kind in "biu" else floats(array).copy()
     array = np.atleast_1d(np.asarray(array))
     type = _ARRAY_TYPES.get(array.dtype) or (BF16 if array.dtype == BF16.dtype else None)
     if type is None:
         raise ShapeError(f"tensor: there is no type for {array.dtype}; convert the array with astype(np.float32)")
     if min(array.strides) < 0:
         raise ShapeError("tensor: the array has a negative stride; pass a copy of it")
-    leaf = Tensor(type, sizes("tensor", type, array.shape[::-1]))
+    leaf = raw_tensor(type, sizes("tensor", type, array.shape[::-1]))
     if not array.flags.c_contiguous:
         nb = list(array.strides[::-1])
         while len(nb) < 4:
             nb.append(nb[-1] * leaf.ne[len(nb) - 1])
-        leaf = Tensor(type, leaf.ne, nb=(nb[0], nb[1], nb[2], nb[3]))
+        leaf = raw_tensor(type, leaf.ne, nb=(nb[0], nb[1], nb[2], nb[3]))
     leaf.storage, leaf.name = Storage.sharing(array, leaf.nbytes), name
     return leaf
 
@@ -41,7 +49,7 @@ def tensor(array: ArrayLike, *, name: str = "") -> Tensor:
 def new_tensor(type: Type | str, *ne: int, name: str = "") -> Tensor:
     """A zeroed leaf with one to four sizes, innermost first."""
     type = as_type(type)
-    leaf = Tensor(type, sizes("new_tensor", type, ne))
+    leaf = raw_tensor(type, sizes("new_tensor", type, ne))
     memory = allocate(leaf.nbytes)
     leaf.storage, leaf.name = Storage(lambda: memory, memory.size), name
     return leaf
@@ -75,14 +83,14 @@ def constant(
     With `repack`, `mul_mat` copies them once into a faster layout and lets the array go, so `read` may be called again.
     """
     type = as_type(type)
-    leaf = Tensor(type, sizes("constant", type, ne))
+    leaf = raw_tensor(type, sizes("constant", type, ne))
     leaf.storage, leaf.name = Storage(read, leaf.nbytes, constant=True, repack=repack), name
     return leaf
 
 
 def quantize(array: ArrayLike, type: Type | str, *, name: str = "") -> Tensor:
     """A read-only leaf with the array's values in Q8_0, Q4_0, F16, BF16 or F32; `ne` is its shape reversed."""
-    converted = tensor(np.asarray(array, np.float32, order="C")).cast(as_type(type, ENCODABLE))
+    converted = tensor(floats(array)).cast(as_type(type, ENCODABLE))
     memory = converted.raw().reshape(-1)
     return constant(converted.type, converted.ne, lambda: memory, name=name)
 

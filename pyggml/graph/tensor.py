@@ -47,40 +47,13 @@ class Tensor(_Fields):
     __slots__ = ()
     __array_ufunc__ = None  # makes `array + tensor` call __radd__, so that it stays lazy
 
-    def __new__(
-        cls,
-        type: Type,
-        ne: Four,
-        op: str = "leaf",
-        src: tuple[Tensor, ...] = (),
-        params: tuple[Any, ...] = (),
-        nb: Four | None = None,
-        base: Tensor | None = None,
-        offset: int = 0,
-    ) -> Tensor:
-        if nb is None:
-            row = ne[0] // type.block_size * type.type_size
-            nb = (type.type_size, row, row * ne[1], row * ne[1] * ne[2])
-            if ne[0] * ne[1] * ne[2] * ne[3] > MAX_ELEMENTS:
-                raise ShapeError(f"{op}: a result of {list(ne)} is past the limit of {MAX_ELEMENTS:,} elements")
-        self = _Fields()
-        self.type = type
-        self.ne = ne
-        self.nb = nb
-        self.op = op
-        self.src = src
-        self.params = params
-        self.base = base
-        self.offset = offset
-        self.storage = None
-        self.name = ""
-        self.__class__ = cls  # only now, because ten calls of __setattr__ would double the time to build a graph
-        return self  # type: ignore[return-value]
+    def __new__(cls, *arguments: object, **keywords: object) -> Tensor:
+        raise TypeError("make a tensor with pyggml.tensor(array), pyggml.new_tensor(type, *ne) or an op")
 
     def __setattr__(self, field: str, value: Any) -> None:
         if field == "name":
             value = str(value)
-        elif field != "storage":  # kernels trust the layout that the op has checked
+        elif field != "storage" or self.op != "leaf" or self.storage:  # kernels trust what the op has checked
             raise AttributeError(f"a tensor's {field} cannot be assigned; make a view, a reshape or a cast")
         object.__setattr__(self, field, value)
 
@@ -232,10 +205,32 @@ class Tensor(_Fields):
     __rmul__ = __mul__
 
 
+def raw_tensor(
+    type: Type,
+    ne: Four,
+    op: str = "leaf",
+    src: tuple[Tensor, ...] = (),
+    params: tuple[Any, ...] = (),
+    nb: Four | None = None,
+    base: Tensor | None = None,
+    offset: int = 0,
+) -> Tensor:
+    """A tensor with these fields, contiguous unless it is given strides. The caller has checked that they fit."""
+    if nb is None:
+        row = ne[0] // type.block_size * type.type_size
+        nb = (type.type_size, row, row * ne[1], row * ne[1] * ne[2])
+        if ne[0] * ne[1] * ne[2] * ne[3] > MAX_ELEMENTS:
+            raise ShapeError(f"{op}: a result of {list(ne)} is past the limit of {MAX_ELEMENTS:,} elements")
+    new = _Fields()
+    new.type, new.ne, new.nb, new.base, new.offset = type, ne, nb, base, offset
+    new.op, new.src, new.params, new.storage, new.name = op, src, params, None, ""
+    new.__class__ = Tensor  # only now, because ten calls of __setattr__ would double the time to build a graph
+    return new  # type: ignore[return-value]
+
+
 def _operands(left: Tensor | ArrayLike, right: Tensor | ArrayLike) -> tuple[Tensor, Tensor]:
     """Both sides of an operator as tensors. Ops broadcast only their second operand; operators broadcast either."""
-    a = left if isinstance(left, Tensor) else leaves.tensor(np.asarray(left, np.float32, order="C"))
-    b = right if isinstance(right, Tensor) else leaves.tensor(np.asarray(right, np.float32, order="C"))
+    a, b = (side if isinstance(side, Tensor) else leaves.tensor(leaves.floats(side)) for side in (left, right))
     if a.ne != b.ne and not repeats(b.ne, a.ne):
         ne = sizes("broadcast", F32, map(max, a.ne, b.ne))
         if repeats(a.ne, ne) and repeats(b.ne, ne):

@@ -193,3 +193,23 @@ def test_sinks_cannot_be_added_behind_the_back_of_a_graph():
     del graph
     gg.soft_max_add_sinks(weights, b(1))
     assert weights.numpy().tolist() == pytest.approx([0.2] * 4)
+
+
+def test_a_tensor_cannot_be_put_together_by_hand():
+    with pytest.raises(TypeError, match=r"pyggml\.tensor"):
+        gg.Tensor(np.ones(3))
+    large = gg.new_tensor(gg.F32, 1000)
+    for tensor in (large, large + 1):
+        with pytest.raises(AttributeError):
+            tensor.storage = gg.new_tensor(gg.F32, 1).storage
+
+
+@pytest.mark.parametrize("call", [gg.tensor, gg.new_tensor(gg.F32, 2).__add__, lambda v: gg.quantize(v, gg.F16)])
+def test_none_does_not_become_nan(call):
+    with pytest.raises(TypeError, match="not None"):
+        call(None)
+
+
+def test_rope_refuses_empty_frequency_factors():
+    with pytest.raises(gg.ShapeError, match="4 frequency factors"):
+        gg.rope_ext(gg.new_tensor(gg.F32, 8), gg.tensor([1]), gg.new_tensor(gg.F32, 4, 0))

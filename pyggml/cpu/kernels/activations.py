@@ -15,7 +15,7 @@ from pyggml.cpu.kernels.formats import FORMATS
 from pyggml.cpu.kernels.values import WIDTH, read
 from pyggml.cpu.plan import Plan
 from pyggml.cpu.simd import CACHE_LINE, Vec, f32, i8, i32, inline, largest, nearest, select, store, total
-from pyggml.graph.tensor import Tensor
+from pyggml.graph.tensor import Tensor, raw_tensor
 from pyggml.graph.types import F32, I32, Type
 
 TRAILER = 8  # the bytes of a group's scale and term
@@ -54,7 +54,7 @@ def round_activations(group_size: int) -> Body:
 def _rounded(plan: Plan, x: Tensor, group_size: int, zero: int) -> Tensor:
     n_rows = x.ne[1] * x.ne[2] * x.ne[3]
     lines = -(-x.ne[0] // group_size * (group_size + TRAILER) // CACHE_LINE) | 1  # odd, to spread over the cache's sets
-    out = Tensor(I32, (lines * CACHE_LINE // 4, n_rows, 1, 1), "activations")
+    out = raw_tensor(I32, (lines * CACHE_LINE // 4, n_rows, 1, 1), "activations")
     plan.add_split(round_activations(group_size), Rounding(dense(plan, x), out, zero), n_rows, x.nelements * 0.25)
     return out
 

@@ -16,7 +16,7 @@ from pyggml.cpu.kernels.indices import checked_indices
 from pyggml.cpu.kernels.values import ELEMENTS, WIDTH, decoded, encoded, read, write
 from pyggml.cpu.plan import Plan, table
 from pyggml.cpu.simd import copy_bytes, helper, inline, peek, store
-from pyggml.graph.tensor import Four, Tensor, overlaps_itself
+from pyggml.graph.tensor import Four, Tensor, overlaps_itself, raw_tensor
 from pyggml.graph.types import F32, INTEGERS, Type
 
 _DIRECT, _GATHER, _SCATTER = range(3)
@@ -80,12 +80,12 @@ def copier(old: Type, new: Type) -> Body:
 
 def alias(tensor: Tensor, ne: Four, nb: Four | None = None, offset: int = 0) -> Tensor:
     """An unchecked view, contiguous unless it is given strides."""
-    return Tensor(tensor.type, ne, "view", nb=nb, base=tensor.base or tensor, offset=tensor.offset + offset)
+    return raw_tensor(tensor.type, ne, "view", nb=nb, base=tensor.base or tensor, offset=tensor.offset + offset)
 
 
 def converted(plan: Plan, source: Tensor, type: Type) -> Tensor:
     """A contiguous copy."""
-    result = Tensor(type, source.ne, "cast")
+    result = raw_tensor(type, source.ne, "cast")
     copy(plan, source, result)
     return result
 

@@ -15,7 +15,7 @@ from pyggml.cpu.plan import Memory, Plan, table
 from pyggml.cpu.simd import call_address, copy_bytes, peek, store
 from pyggml.errors import ShapeError
 from pyggml.graph.ops.custom import N_TASKS_MAX, Custom, Language
-from pyggml.graph.tensor import Tensor, describe, elements
+from pyggml.graph.tensor import Tensor, describe, elements, raw_tensor
 from pyggml.graph.types import F32, INTEGERS, Type
 
 _ffi: Any = cffi.FFI()
@@ -93,7 +93,7 @@ def _array_type(tensor: Tensor) -> Type:
 def _lower_for_arrays(plan: Plan, node: Tensor) -> None:
     """NumPy and Numba functions see contiguous float32 or integers, whatever the operands' types and strides."""
     sources = [contiguous(plan, source, _array_type(source)) for source in node.src]
-    out = node if node.type is _array_type(node) else Tensor(F32, node.ne, node.op)
+    out = node if node.type is _array_type(node) else raw_tensor(F32, node.ne, node.op)
     if Custom(*node.params).language is Language.NUMBA:
         _add_numba(plan, node, out, sources)
     else:

@@ -9,7 +9,7 @@ from pyggml.cpu.kernel_cache import Body, kernel
 from pyggml.cpu.plan import Plan
 from pyggml.cpu.simd import i32, peek, store
 from pyggml.errors import ShapeError
-from pyggml.graph.tensor import Tensor, describe
+from pyggml.graph.tensor import Tensor, describe, raw_tensor
 from pyggml.graph.types import I64
 
 
@@ -53,7 +53,7 @@ def _checked(plan: Plan, indices: Tensor, limit: int, keep_last: bool) -> Tensor
     failure = plan.failure(
         lambda index: ShapeError(f"{op}: {describe(indices)} holds {index}, which is not from 0 to {limit - 1}")
     )
-    out = Tensor(I64, indices.ne, "indices")
+    out = raw_tensor(I64, indices.ne, "indices")
     check = Check(indices, out, plan.status, failure, indices.type is I64, limit, keep_last)
     plan.add(check_indices(), check, 1, indices.nelements, scratch=8 * limit * keep_last)
     return out

@@ -19,7 +19,7 @@ from pyggml.cpu.kernels.panels import PANEL, pack_panel, packed
 from pyggml.cpu.kernels.tiles import Sums, Tokens, multiply
 from pyggml.cpu.plan import Plan, table
 from pyggml.cpu.simd import REGISTERS, clear_bytes, f32, helper, inline, load, peek, store
-from pyggml.graph.tensor import Tensor
+from pyggml.graph.tensor import Tensor, raw_tensor
 from pyggml.graph.types import I64, Type, row_size
 
 # The tokens of a tile, as tuples because a kernel is compiled for a tuple's length.
@@ -182,8 +182,8 @@ def group_by_expert() -> Body:
 
 def _by_expert(plan: Plan, ids: Tensor, n_experts: int, rows_a_token: int) -> tuple[Tensor, Tensor]:
     n_routes = ids.nelements
-    batches = Tensor(I64, (4, max(1, min(n_experts, n_routes)), 1, 1), "batches")
-    routes = Tensor(I64, (2, n_routes, 1, 1), "routes")
+    batches = raw_tensor(I64, (4, max(1, min(n_experts, n_routes)), 1, 1), "batches")
+    routes = raw_tensor(I64, (2, n_routes, 1, 1), "routes")
     routing = Routing(checked_indices(plan, ids, n_experts), batches, routes, n_experts, rows_a_token)
     plan.add(group_by_expert(), routing, 1, 10 * n_routes + n_experts, scratch=8 * n_experts)
     return batches, routes

@@ -13,7 +13,7 @@ from pyggml.cpu.kernel_cache import Body, kernel
 from pyggml.cpu.kernels.formats import FORMATS
 from pyggml.cpu.plan import Plan
 from pyggml.cpu.simd import LANES, helper, inline, peek, store, u8, u16, u32
-from pyggml.graph.tensor import Tensor
+from pyggml.graph.tensor import Tensor, raw_tensor
 from pyggml.graph.types import Type
 
 PANEL = 2 * LANES  # two registers, so that each activation that is loaded serves twice
@@ -78,5 +78,5 @@ def packed(plan: Plan, weights: Tensor) -> Tensor | None:
         return None
     if storage not in plan.to_pack:
         k, m, p, q = weights.ne
-        plan.to_pack[storage] = weights, Tensor(weights.type, (k * PANEL, -(-m // PANEL), p, q))
+        plan.to_pack[storage] = weights, raw_tensor(weights.type, (k * PANEL, -(-m // PANEL), p, q))
     return plan.to_pack[storage][1]

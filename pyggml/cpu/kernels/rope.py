@@ -15,7 +15,7 @@ from pyggml.cpu.kernels.values import WIDTH, read, write
 from pyggml.cpu.plan import Plan, table
 from pyggml.cpu.simd import Vec, f32, f64, fma, i32, inline, peek, store
 from pyggml.graph.ops.attention import Rotation
-from pyggml.graph.tensor import Tensor
+from pyggml.graph.tensor import Tensor, raw_tensor
 from pyggml.graph.types import F32, I32, I64
 
 
@@ -62,7 +62,7 @@ def _factors(plan: Plan, rotation: Rotation, neox: bool, positions: Tensor, divi
         magnitude *= 1 + 0.1 * math.log(1 / freq_scale)
     frequencies = base ** (-2.0 * pairs / n_dims) * (freq_scale * (1 - unscaled) + unscaled)
     divisors = dense(plan, divisors) if divisors else table(np.ones(n_dims // 2, np.float32))
-    out = Tensor(F32, (n_dims, 2, positions.ne[0], 1), "rope")
+    out = raw_tensor(F32, (n_dims, 2, positions.ne[0], 1), "rope")
     angles = Angles(dense(plan, positions, I32), table(frequencies.view(I64.dtype)), divisors, out, magnitude, neox)
     plan.add_split(rope_factors(), angles, out.ne[2], out.nelements * 6)
     return out

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pyggml.graph.graph import is_in_a_graph
 from pyggml.graph.order import depth_first
-from pyggml.graph.tensor import Tensor, check_types, mismatch, repeats
+from pyggml.graph.tensor import Tensor, check_types, mismatch, raw_tensor, repeats
 from pyggml.graph.types import F16, F32, FLOATS, I32, REALS
 
 ROPE_TYPE_NORMAL, ROPE_TYPE_NEOX = 0, 2
@@ -76,11 +76,11 @@ def rope_ext(
         raise mismatch("rope", "YaRN needs a positive n_ctx_orig, beta_fast and beta_slow, and a base other than 1", a)
     if c is not None:
         check_types("rope", (F32,), c)
-        if c.ne[0] < n_dims // 2:
+        if c.ne[0] < n_dims // 2 or not c.nelements:
             raise mismatch("rope", f"{n_dims // 2} frequency factors are needed", c)
     scaling = map(float, (freq_base, freq_scale, ext_factor, attn_factor, beta_fast, beta_slow))
     params = (Rotation(n_dims, operator.index(n_ctx_orig), *scaling), mode == ROPE_TYPE_NEOX)
-    return Tensor(a.type, a.ne, "rope", (a, b) if c is None else (a, b, c), params)
+    return raw_tensor(a.type, a.ne, "rope", (a, b) if c is None else (a, b, c), params)
 
 
 def diag_mask_inf(a: Tensor, n_past: int = 0) -> Tensor:
@@ -88,7 +88,7 @@ def diag_mask_inf(a: Tensor, n_past: int = 0) -> Tensor:
     check_types("diag_mask_inf", FLOATS, a)
     if operator.index(n_past) < 0:
         raise mismatch("diag_mask_inf", f"n_past must not be negative, but is {n_past}", a)
-    return Tensor(a.type, a.ne, "diag_mask_inf", (a,), (float(min(n_past, a.ne[0])),))
+    return raw_tensor(a.type, a.ne, "diag_mask_inf", (a,), (float(min(n_past, a.ne[0])),))
 
 
 def _mask(op: str, mask: Tensor | None, n_kv: int, queries: Tensor, max_bias: float) -> tuple[Tensor, ...]:
@@ -115,7 +115,7 @@ def soft_max_ext(a: Tensor, mask: Tensor | None = None, scale: float = 1.0, max_
     """
     check_types("soft_max", FLOATS, a)
     masks = _mask("soft_max", mask, a.ne[0], a, max_bias)
-    return Tensor(a.type, a.ne, "soft_max", (a, *masks), Scoring(bool(masks), float(scale), float(max_bias)))
+    return raw_tensor(a.type, a.ne, "soft_max", (a, *masks), Scoring(bool(masks), float(scale), float(max_bias)))
 
 
 def flash_attn_ext(
@@ -142,7 +142,7 @@ def flash_attn_ext(
     masks = _mask(op, mask, k.ne[1], q, max_bias)
     scale = q.ne[0] ** -0.5 if scale is None else scale
     scoring = Scoring(bool(masks), float(scale), float(max_bias), float(logit_softcap))
-    return Tensor(F32, (v.ne[0], q.ne[2], q.ne[1], q.ne[3]), op, (q, k, v, *masks), scoring)
+    return raw_tensor(F32, (v.ne[0], q.ne[2], q.ne[1], q.ne[3]), op, (q, k, v, *masks), scoring)
 
 
 def _add_sinks(op: str, a: Tensor, sinks: Tensor, n_operands: int) -> Tensor:

@@ -8,7 +8,7 @@ import operator
 import numpy as np
 
 from pyggml.errors import ShapeError
-from pyggml.graph.tensor import Tensor, check_types, check_writable, mismatch, repeats, sizes
+from pyggml.graph.tensor import Tensor, check_types, check_writable, mismatch, raw_tensor, repeats, sizes
 from pyggml.graph.types import ENCODABLE, F32, FLOATS, INTEGERS, TYPES, Type, as_type
 
 WRITE_OPS = frozenset({"cpy", "set_rows"})  # their result is a view of the tensor that they write into
@@ -22,19 +22,22 @@ def _check_conversion(op: str, a: Tensor, type: Type) -> None:
 
 
 def cast(a: Tensor, type: Type | str) -> Tensor:
-    """A contiguous copy in another type, same shape. Floats become integers by rounding towards zero."""
+    """A contiguous copy in another type, same shape. Floats become integers by rounding towards zero.
+
+    A float that is out of range gives the nearest integer; an I64 loses its high bits, as in C.
+    """
     check_types("cast", TYPES, a)
     type = as_type(type)
     _check_conversion("cast", a, type)
     if a.ne[0] % type.block_size:
         raise mismatch("cast", f"rows must be a multiple of {type}'s block of {type.block_size}", a)
-    return Tensor(type, a.ne, "cast", (a,))
+    return raw_tensor(type, a.ne, "cast", (a,))
 
 
 def cont(a: Tensor) -> Tensor:
     """A contiguous copy, same shape."""
     check_types("cont", TYPES, a)
-    return Tensor(a.type, a.ne, "cont", (a,))
+    return raw_tensor(a.type, a.ne, "cont", (a,))
 
 
 def cont_1d(a: Tensor, ne0: int) -> Tensor:
@@ -67,7 +70,7 @@ def cpy(a: Tensor, b: Tensor) -> Tensor:
         raise mismatch("cpy", "both must have the same number of elements", a, b)
     _check_conversion("cpy", a, b.type)
     check_writable("cpy", b)
-    return Tensor(b.type, b.ne, "cpy", (a, b), (), b.nb, b.base or b, b.offset)
+    return raw_tensor(b.type, b.ne, "cpy", (a, b), (), b.nb, b.base or b, b.offset)
 
 
 def get_rows(a: Tensor, b: Tensor) -> Tensor:
@@ -76,7 +79,7 @@ def get_rows(a: Tensor, b: Tensor) -> Tensor:
     check_types("get_rows", INTEGERS, b)
     if (*a.ne[2:], 1) != b.ne[1:]:
         raise mismatch("get_rows", "rows [n, m, p, q] need indices [r, p, q]", a, b)
-    return Tensor(a.type if a.type in INTEGERS else F32, (a.ne[0], *b.ne[:3]), "get_rows", (a, b))
+    return raw_tensor(a.type if a.type in INTEGERS else F32, (a.ne[0], *b.ne[:3]), "get_rows", (a, b))
 
 
 def set_rows(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
@@ -90,7 +93,7 @@ def set_rows(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
         raise mismatch("set_rows", "a destination [n, m, p, q] needs rows [n, r, p, q] and indices [r]", a, b, c)
     _check_conversion("set_rows", b, a.type)
     check_writable("set_rows", a)
-    return Tensor(a.type, a.ne, "set_rows", (b, c, a), (), a.nb, a.base or a, a.offset)  # ggml's order of sources
+    return raw_tensor(a.type, a.ne, "set_rows", (b, c, a), (), a.nb, a.base or a, a.offset)  # ggml's order of sources
 
 
 def concat(a: Tensor, b: Tensor, dim: int = 0) -> Tensor:
@@ -102,7 +105,7 @@ def concat(a: Tensor, b: Tensor, dim: int = 0) -> Tensor:
     if a.type is not b.type or a.ne[:dim] != b.ne[:dim] or a.ne[dim + 1 :] != b.ne[dim + 1 :]:
         raise mismatch("concat", f"the types, and all sizes but dimension {dim}, must be equal", a, b)
     ne = sizes("concat", a.type, (*a.ne[:dim], a.ne[dim] + b.ne[dim], *a.ne[dim + 1 :]))
-    return Tensor(a.type, ne, "concat", (a, b), (dim,))
+    return raw_tensor(a.type, ne, "concat", (a, b), (dim,))
 
 
 def repeat(a: Tensor, b: Tensor) -> Tensor:
@@ -117,7 +120,7 @@ def repeat_4d(a: Tensor, ne0: int, ne1: int = 1, ne2: int = 1, ne3: int = 1) -> 
     ne = sizes("repeat", a.type, (ne0, ne1, ne2, ne3))
     if not repeats(a.ne, ne):
         raise mismatch("repeat", f"each size must divide its counterpart in {list(ne)}", a)
-    return Tensor(a.type, ne, "repeat", (a,))
+    return raw_tensor(a.type, ne, "repeat", (a,))
 
 
 def pad(a: Tensor, p0: int, p1: int = 0, p2: int = 0, p3: int = 0) -> Tensor:
@@ -125,7 +128,7 @@ def pad(a: Tensor, p0: int, p1: int = 0, p2: int = 0, p3: int = 0) -> Tensor:
     check_types("pad", FLOATS, a)
     if min(p0, p1, p2, p3) < 0:
         raise mismatch("pad", f"the padding {[p0, p1, p2, p3]} must not be negative", a)
-    return Tensor(a.type, sizes("pad", a.type, map(operator.add, a.ne, (p0, p1, p2, p3))), "pad", (a,))
+    return raw_tensor(a.type, sizes("pad", a.type, map(operator.add, a.ne, (p0, p1, p2, p3))), "pad", (a,))
 
 
 def arange(start: float, stop: float, step: float = 1.0) -> Tensor:
@@ -134,4 +137,4 @@ def arange(start: float, stop: float, step: float = 1.0) -> Tensor:
         count = (np.float32(stop) - np.float32(start)) / np.float32(step)
     if not 0 <= count < math.inf:
         raise ShapeError(f"arange: steps of {step} never lead from {start} to {stop}")
-    return Tensor(F32, sizes("arange", F32, (math.ceil(count),)), "arange", (), (float(start), float(step)))
+    return raw_tensor(F32, sizes("arange", F32, (math.ceil(count),)), "arange", (), (float(start), float(step)))

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from pyggml.graph.tensor import Tensor, check_types, mismatch, sizes
+from pyggml.graph.tensor import Tensor, check_types, mismatch, raw_tensor, sizes
 from pyggml.graph.types import ENCODABLE, INTEGERS, TYPES, Type, as_type
 
 N_TASKS_MAX = -1
@@ -63,7 +63,7 @@ def _custom(op: str, like: Tensor, sources: tuple[Tensor, ...], fun: Function, n
     n_tasks = operator.index(n_tasks)
     if n_tasks < 1 and n_tasks != N_TASKS_MAX:
         raise ValueError(f"{op}: n_tasks must be positive or N_TASKS_MAX, not {n_tasks}")
-    return Tensor(like.type, like.ne, op, sources, Custom(fun, language, n_tasks, userdata))
+    return raw_tensor(like.type, like.ne, op, sources, Custom(fun, language, n_tasks, userdata))
 
 
 def map_custom1(a: Tensor, fun: Function, n_tasks: int = N_TASKS_MAX, userdata: Any = None) -> Tensor:
@@ -107,5 +107,5 @@ def custom_4d(
     if len(sources) > MAX_SOURCES:
         raise ValueError(f"custom_4d takes up to {MAX_SOURCES} tensors, not {len(sources)}")
     return _custom(
-        "custom", Tensor(type, sizes("custom_4d", type, (ne0, ne1, ne2, ne3))), sources, fun, n_tasks, userdata
+        "custom", raw_tensor(type, sizes("custom_4d", type, (ne0, ne1, ne2, ne3))), sources, fun, n_tasks, userdata
     )

@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
-from pyggml.graph.tensor import Tensor, check_types, mismatch, repeats
+from pyggml.graph.tensor import Tensor, check_types, mismatch, raw_tensor, repeats
 from pyggml.graph.types import FLOATS
 
 
 def _unary(op: str, a: Tensor, *params: float) -> Tensor:
     check_types(op, FLOATS, a)
-    return Tensor(a.type, a.ne, op, (a,), tuple(map(float, params)))
+    return raw_tensor(a.type, a.ne, op, (a,), tuple(map(float, params)))
 
 
 def _binary(op: str, a: Tensor, b: Tensor) -> Tensor:
     check_types(op, FLOATS, a, b)
     if not repeats(b.ne, a.ne):
         raise mismatch(op, "each size of the second operand must divide the first's", a, b)
-    return Tensor(a.type, a.ne, op, (a, b))
+    return raw_tensor(a.type, a.ne, op, (a, b))
 
 
 def _gated(op: str, a: Tensor, b: Tensor, *params: float) -> Tensor:
     check_types(op, FLOATS, a, b)
     if a.ne != b.ne:
         raise mismatch(op, "the gate and the values must have one shape", a, b)
-    return Tensor(a.type, a.ne, op, (a, b), tuple(map(float, params)))
+    return raw_tensor(a.type, a.ne, op, (a, b), tuple(map(float, params)))
 
 
 def _halves(op: str, a: Tensor) -> tuple[Tensor, Tensor]:
@@ -30,7 +30,9 @@ def _halves(op: str, a: Tensor) -> tuple[Tensor, Tensor]:
     if a.ne[0] % 2:
         raise mismatch(op, "rows must have an even length, to be cut in two", a)
     ne, base = (a.ne[0] // 2, *a.ne[1:]), a.base or a
-    first, second = (Tensor(a.type, ne, "view", (a,), (at,), a.nb, base, a.offset + at) for at in (0, ne[0] * a.nb[0]))
+    first, second = (
+        raw_tensor(a.type, ne, "view", (a,), (at,), a.nb, base, a.offset + at) for at in (0, ne[0] * a.nb[0])
+    )
     return first, second
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pyggml.graph.tensor import Tensor, check_types, mismatch, repeats
+from pyggml.graph.tensor import Tensor, check_types, mismatch, raw_tensor, repeats
 from pyggml.graph.types import F32, I32, REALS
 
 
@@ -17,7 +17,7 @@ def mul_mat(a: Tensor, b: Tensor) -> Tensor:
         raise mismatch("mul_mat", "both must have rows of one length (ne[0])", a, b)
     if not repeats(a.ne[2:], b.ne[2:]):
         raise mismatch("mul_mat", "ne[2] and ne[3] of the first operand must divide the second's", a, b)
-    return Tensor(F32, (a.ne[1], *b.ne[1:]), "mul_mat", (a, b))
+    return raw_tensor(F32, (a.ne[1], *b.ne[1:]), "mul_mat", (a, b))
 
 
 def mul_mat_id(experts: Tensor, b: Tensor, ids: Tensor) -> Tensor:
@@ -36,4 +36,4 @@ def mul_mat_id(experts: Tensor, b: Tensor, ids: Tensor) -> Tensor:
     ):
         problem = "experts [k, m, n_expert] need rows [k, 1 or n_used, n_tokens] and ids [n_used, n_tokens]"
         raise mismatch("mul_mat_id", problem, experts, b, ids)
-    return Tensor(F32, (experts.ne[1], n_used, n_tokens, 1), "mul_mat_id", (experts, b, ids))
+    return raw_tensor(F32, (experts.ne[1], n_used, n_tokens, 1), "mul_mat_id", (experts, b, ids))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 
-from pyggml.graph.tensor import Tensor, check_types, mismatch
+from pyggml.graph.tensor import Tensor, check_types, mismatch, raw_tensor
 from pyggml.graph.types import F32, FLOATS, I32
 
 SORT_ORDER_ASC, SORT_ORDER_DESC = 0, 1
@@ -16,7 +16,7 @@ def _normalized(op: str, a: Tensor, eps: float) -> Tensor:
     check_types(op, FLOATS, a)
     if not eps >= 0:
         raise mismatch(op, f"eps must not be negative, but is {eps}", a)
-    return Tensor(a.type, a.ne, op, (a,), (float(eps),))
+    return raw_tensor(a.type, a.ne, op, (a,), (float(eps),))
 
 
 def norm(a: Tensor, eps: float = 1e-5) -> Tensor:
@@ -37,25 +37,25 @@ def l2_norm(a: Tensor, eps: float = 1e-12) -> Tensor:
 def sum(a: Tensor) -> Tensor:
     """The sum of all elements: `[1]`."""
     check_types("sum", FLOATS, a)
-    return Tensor(a.type, (1, 1, 1, 1), "sum", (a,))
+    return raw_tensor(a.type, (1, 1, 1, 1), "sum", (a,))
 
 
 def sum_rows(a: Tensor) -> Tensor:
     """The sum of each row: `[n, ...]` to `[1, ...]`."""
     check_types("sum_rows", FLOATS, a)
-    return Tensor(a.type, (1, *a.ne[1:]), "sum_rows", (a,))
+    return raw_tensor(a.type, (1, *a.ne[1:]), "sum_rows", (a,))
 
 
 def mean(a: Tensor) -> Tensor:
     """The mean of each row: `[n, ...]` to F32 `[1, ...]`."""
     check_types("mean", FLOATS, a)
-    return Tensor(F32, (1, *a.ne[1:]), "mean", (a,))
+    return raw_tensor(F32, (1, *a.ne[1:]), "mean", (a,))
 
 
 def _ranked(op: str, a: Tensor, k: int, descending: bool) -> Tensor:
     if not 0 <= k <= a.ne[0] <= _MAX_INDEX:
         raise mismatch(op, f"cannot pick {k} from each row (rows may have up to {_MAX_INDEX:,} elements)", a)
-    return Tensor(I32, (k, *a.ne[1:]), op, (a,), (descending,))
+    return raw_tensor(I32, (k, *a.ne[1:]), op, (a,), (descending,))
 
 
 def argsort(a: Tensor, order: int = SORT_ORDER_ASC) -> Tensor:

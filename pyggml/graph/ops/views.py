@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 
-from pyggml.graph.tensor import Four, Tensor, check_types, describe, mismatch, sizes
+from pyggml.graph.tensor import Four, Tensor, check_types, describe, mismatch, raw_tensor, sizes
 from pyggml.graph.types import TYPES
 
 VIEW_OPS = frozenset({"view", "reshape", "permute", "transpose"})
@@ -24,7 +24,7 @@ def _view(op: str, a: Tensor, ne: tuple[int, ...], strides: tuple[int, ...], off
         raise mismatch(op, f"the offset {offset} and strides {nb} must be byte counts, none negative", a)
     if type.is_quantized and any(n % type.type_size for n in (offset, *nb)):
         raise mismatch(op, f"the offset {offset} and strides {nb} must be whole blocks of {type.type_size} bytes", a)
-    view = Tensor(type, ne, "view", (a,), (offset,), (nb[0], nb[1], nb[2], nb[3]), base, a.offset + offset)
+    view = raw_tensor(type, ne, "view", (a,), (offset,), (nb[0], nb[1], nb[2], nb[3]), base, a.offset + offset)
     end = view.offset + view.nbytes
     if end > base.nbytes and view.nbytes:
         where = f"{list(view.shape[::-1])} with strides {nb} covers bytes {view.offset} to {end}"
@@ -56,7 +56,7 @@ def reshape(a: Tensor, *ne: int | Tensor) -> Tensor:
     """The elements of a contiguous `a` as `[*ne]`. As in ggml, a tensor in place of the sizes lends its own."""
     check_types("reshape", TYPES, a)
     wanted = ne[0].ne if len(ne) == 1 and isinstance(ne[0], Tensor) else ne
-    view = Tensor(a.type, sizes("reshape", a.type, wanted), "reshape", (a,), (), None, a.base or a, a.offset)  # type: ignore[arg-type]
+    view = raw_tensor(a.type, sizes("reshape", a.type, wanted), "reshape", (a,), (), None, a.base or a, a.offset)  # type: ignore[arg-type]
     if view.nelements != a.nelements:
         raise mismatch("reshape", f"{list(wanted)} has {view.nelements} elements, not {a.nelements}", a)
     if not a.is_contiguous:
@@ -92,7 +92,7 @@ def _permuted(op: str, a: Tensor, axes: Four) -> Tensor:
         raise mismatch(op, "dimension 0 of a block format cannot move, so cast to F32 first", a)
     i, j, k, m = map(axes.index, range(4))
     ne, nb = a.ne, a.nb
-    return Tensor(
+    return raw_tensor(
         a.type, (ne[i], ne[j], ne[k], ne[m]), op, (a,), axes, (nb[i], nb[j], nb[k], nb[m]), a.base or a, a.offset
     )
 

@@ -36,7 +36,7 @@ from pyggml.cpu.simd import (
     totals,
 )
 from pyggml.graph.ops.attention import Scoring
-from pyggml.graph.tensor import Tensor
+from pyggml.graph.tensor import Tensor, raw_tensor
 from pyggml.graph.types import F32, Type
 
 CREW = 4 if LANES == 16 else 2  # heads, at most
@@ -262,7 +262,9 @@ def attend(
     nanoseconds = n_queries * n_kv * q.ne[2] * (k.ne[0] + v.ne[0]) / 40
     # Each part costs a record to merge, so there are no more of them than keep every thread busy.
     n_parts = max(1, min(plan.n_tasks(n_kv // TILE, nanoseconds / n_queries), -(-plan.n_threads // n_queries)))
-    records = Tensor(F32, ((RESULTS + n_heads * result_size) // 4, n_crews * k.ne[2], n_parts, n_queries), "records")
+    records = raw_tensor(
+        F32, ((RESULTS + n_heads * result_size) // 4, n_crews * k.ne[2], n_parts, n_queries), "records"
+    )
 
     code = attend_few(k.type, v.type, n_heads, bool(k.ne[0] % WIDTH or v.ne[0] % WIDTH))
     attention = Attention(q, k, v, cells, biases, bias.slopes, records, scoring.scale, scoring.softcap, result_size)

@@ -12,7 +12,7 @@ from pyggml.cpu.kernel_cache import Body, kernel
 from pyggml.cpu.kernels.values import WIDTH, filled, inside, read
 from pyggml.cpu.plan import Plan
 from pyggml.cpu.simd import Vec, f32, i32, inline, peek, select, store, total
-from pyggml.graph.tensor import Tensor
+from pyggml.graph.tensor import Tensor, raw_tensor
 from pyggml.graph.types import F32, I32, Type
 
 CELLS = 4  # a list is filled up to a multiple of this with its last cell, hidden, so that the kernels need no tails
@@ -101,8 +101,8 @@ def visible(plan: Plan, mask: Tensor, n_tokens: int, band: int, min_density: flo
     """Adds the step."""
     n_kv, _, *planes = mask.ne
     room, n_bands = -(-n_kv // CELLS) * CELLS, -(-n_tokens // band)
-    cells = Tensor(I32, (1 + room, n_bands, planes[0], planes[1]), "cells")
-    biases = Tensor(F32, (band * room, n_bands, planes[0], planes[1]), "biases")
+    cells = raw_tensor(I32, (1 + room, n_bands, planes[0], planes[1]), "cells")
+    biases = raw_tensor(F32, (band * room, n_bands, planes[0], planes[1]), "biases")
     wider_cells, wider_band = (wider.cells, wider.band) if wider else (mask, 0)
     step = Visible(mask, cells, biases, wider_cells, n_tokens, band, wider_band, min_density)
     n_lists = n_bands * planes[0] * planes[1]
