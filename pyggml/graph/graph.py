@@ -35,16 +35,13 @@ def is_in_a_graph(tensor: Tensor) -> bool:
 
 
 class Graph:
-    """The work behind some outputs. The result is as if its `nodes` ran one by one, in the order that they were added.
+    """The work behind some outputs. The result is as if its `nodes` ran one by one, in that order."""
 
-    Graphs that are given the same `arena` keep their intermediates in the same memory.
-    """
-
-    def __init__(self, *outputs: Tensor, arena: Arena | None = None) -> None:
+    def __init__(self, *outputs: Tensor, _arena: Arena | None = None) -> None:
         self.nodes: list[Tensor] = []
         self.outputs: list[Tensor] = []
         self._seen: set[Tensor] = set()
-        self._arena = arena or Arena()
+        self._arena = _arena or Arena()  # a context's graphs take turns on one
         self._program: Program | None = None
         self._last_run: Program | None = None  # that one, or a copy with probes in it
         self._lock = threading.RLock()
@@ -60,7 +57,7 @@ class Graph:
             self._program = self._last_run = None
         return self
 
-    def compute(self, n_threads: int | None = None, *, check_nan: bool = False) -> Graph:
+    def compute(self, *, n_threads: int | None = None, check_nan: bool = False) -> Graph:
         """Runs the nodes on the leaves' present values, by default on one thread for each core that we may use.
 
         `check_nan` runs them slowly, one by one, and raises an `Error` that names the first whose result holds NaN.
@@ -75,7 +72,7 @@ class Graph:
             self._last_run.run()
         return self
 
-    def profile(self, n_threads: int | None = None, *, n_runs: int = 5) -> Profile:
+    def profile(self, *, n_threads: int | None = None, n_runs: int = 5) -> Profile:
         """Computes `n_runs` times, a node at a time, and gives the median times by node and by op. Print them."""
         from pyggml.cpu.watch import timed
 

@@ -64,7 +64,7 @@ class Plan:
     """The graph for one shape of micro-batch. Its results last until the next one runs."""
 
     def __init__(self, logits: Tensor, outputs: Outputs, shared: Pass, arena: Arena) -> None:
-        self.graph, self.traced = Graph(arena=arena), shared.tensors
+        self.graph, self.traced = Graph(_arena=arena), shared.tensors
         self._logits, self._n_best = logits, outputs.n_best
         if outputs.logits:
             self.graph.expand(logits)
@@ -174,7 +174,7 @@ class Decoder:
 
         plan = self._plans.pop(key, None) or self._build(*key)
         self._plans[key] = plan
-        plan.graph.compute(self._n_threads)
+        plan.graph.compute(n_threads=self._n_threads)
         return plan
 
     def _build(self, n_tokens: int, n_logits: int, from_tokens: bool, outputs: Outputs, *n_kv: int) -> Plan:
@@ -182,7 +182,7 @@ class Decoder:
             del self._plans[next(iter(self._plans))]
         if not self._plans and not n_logits:
             # A weight is in memory twice while it is repacked, so the largest must not be left to the last micro-batch.
-            Graph(self.network.logits(new_tensor(F32, self.network.n_embd))).compute(self._n_threads)
+            Graph(self.network.logits(new_tensor(F32, self.network.n_embd))).compute(n_threads=self._n_threads)
         network, shared = self.network, Pass(self._hooks, outputs.traced, flash=self._flash_attn)
         inputs = {  # layers with the same window share their cell indices and their mask
             table.window: (cells.first(n_tokens), mask.first(n, n_tokens).cast(F16))

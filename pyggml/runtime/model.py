@@ -50,6 +50,8 @@ class Model:
     """
 
     def __init__(self, files: ModelFiles, *, repack: bool = True) -> None:
+        if not isinstance(files, ModelFiles):
+            raise TypeError("get a model with pyggml.load(source)")
         name = Settings(files.metadata, files.name).get("general.architecture", str)
         if name not in ARCHITECTURES:
             raise ModelError(
@@ -151,7 +153,7 @@ class Model:
         return digest.hexdigest()
 
     def close(self) -> None:
-        """Lets the weights go. Contexts that exist keep them until they are closed too."""
+        """Lets the weights go. Contexts that exist keep them, and can still decode."""
         self._loaded = None
 
     def __enter__(self) -> Self:

@@ -28,6 +28,8 @@ class Tokenizer:
     """Turns text and conversations into a model's token ids, and back. It is safe to share between threads."""
 
     def __init__(self, files: ModelFiles) -> None:
+        if not isinstance(files, ModelFiles):
+            raise TypeError("get a tokenizer with Tokenizer.load(source), or as model.tokenizer")
         self._files = replace(files, tensors={})  # so that it pickles, and keeps no file open
         self._n_rows = files.tensors["token_embd.weight"].ne[-1] if "token_embd.weight" in files.tensors else 0
         self._texts: dict[int, str] = {}  # of the tokens that streams have seen, if they are whole characters

@@ -50,9 +50,9 @@ def test_op_equals_numpy(case):
         for n_threads in (1, 2, 3):
             operands = [laid_out(stored, i.type, layout) for (stored, _), i in zip(drawn, case.inputs, strict=True)]
             result, arena = case.build(gg, *(tensor for tensor, _, _ in operands)), Arena()
-            graph = gg.Graph(result, arena=arena).compute(n_threads)
+            graph = gg.Graph(result, _arena=arena).compute(n_threads=n_threads)
             arena.memory[:] = GUARD  # the plan must not rely on what its memory held
-            graph.compute(n_threads)
+            graph.compute(n_threads=n_threads)
 
             assert_close(graph[result], want, case.limit)
             for _, memory, is_guard in operands:

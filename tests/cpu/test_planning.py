@@ -100,7 +100,7 @@ def check(program, picks, n_threads):
         recipes[tensors[-1]] = function, a, b if n_operands == 2 else a, seed
     outputs = [tensors[-1 - k % len(tensors)] for k in (*picks, 0)]
 
-    graph = gg.Graph(*outputs).compute(n_threads)
+    graph = gg.Graph(*outputs).compute(n_threads=n_threads)
     for node in depth_first(outputs, set()):
         if node in recipes:
             function, a, b, seed = recipes[node]
@@ -136,13 +136,13 @@ def test_a_long_chain_needs_neither_recursion_nor_a_large_arena():
     x, arena = gg.new_tensor(gg.F32, 1000), Arena()
     for _ in range(5000):
         x = x + 1
-    assert (gg.Graph(x, arena=arena).compute()[x] == 5000).all()
+    assert (gg.Graph(x, _arena=arena).compute()[x] == 5000).all()
     assert arena.memory.size < 10 * x.nbytes
 
 
 def test_a_plan_survives_the_growth_of_its_arena():
     x, arena = gg.tensor(np.arange(4, dtype=np.float32)), Arena()
     small, large = (x + 1) * 2, gg.repeat_4d(x, 4, 1 << 20)
-    graph = gg.Graph(small, arena=arena).compute()
-    gg.Graph(large, arena=arena).compute()
+    graph = gg.Graph(small, _arena=arena).compute()
+    gg.Graph(large, _arena=arena).compute()
     assert graph.compute()[small].tolist() == [2, 4, 6, 8]

@@ -24,10 +24,10 @@ def chain(seed, depth=20):
 @pytest.mark.parametrize("n_threads", [2, 8, 64])
 def test_any_number_of_threads_gives_the_same_bits_every_time(n_threads):
     graph, x, want = chain(0)
-    alone = graph.compute(1)[x]
+    alone = graph.compute(n_threads=1)[x]
     np.testing.assert_allclose(alone, want, atol=1e-3)
     for _ in range(50):
-        np.testing.assert_array_equal(graph.compute(n_threads)[x], alone)
+        np.testing.assert_array_equal(graph.compute(n_threads=n_threads)[x], alone)
     threads._dismiss_idle_teams()
 
 
@@ -35,17 +35,17 @@ def test_graphs_run_from_several_threads_at_once():
     def run(seed):
         graph, x, want = chain(seed)
         for _ in range(30):
-            np.testing.assert_allclose(graph.compute(2)[x], want, atol=1e-3)
+            np.testing.assert_allclose(graph.compute(n_threads=2)[x], want, atol=1e-3)
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(run, range(8)))
 
 
 def test_workers_are_reused():
-    chain(0)[0].compute(3)
+    chain(0)[0].compute(n_threads=3)
     before = threading.active_count()
     for seed in range(20):
-        chain(seed, 2)[0].compute(3)
+        chain(seed, 2)[0].compute(n_threads=3)
     assert threading.active_count() == before
 
 
@@ -54,7 +54,7 @@ def test_idle_workers_stop_using_the_cpu():
         ours = {thread.native_id for thread in threading.enumerate() if thread.name.startswith("pyggml-")}
         return [t.user_time + t.system_time for t in psutil.Process().threads() if t.id in ours]
 
-    chain(0)[0].compute(3)
+    chain(0)[0].compute(n_threads=3)
     readings = [workers_cpu_time()]
     while len(readings) < 100 and (len(readings) < 5 or readings[-5] != readings[-1]):
         time.sleep(0.2)
@@ -67,8 +67,8 @@ def test_idle_workers_stop_using_the_cpu():
 @pytest.mark.filterwarnings("ignore:.*multi-threaded")
 def test_a_forked_child_and_its_parent_both_go_on():
     graph, x, want = chain(0)
-    graph.compute(2)
+    graph.compute(n_threads=2)
     if not (child := os.fork()):
-        os._exit(0 if np.allclose(graph.compute(2)[x], want, atol=1e-3) else 1)
+        os._exit(0 if np.allclose(graph.compute(n_threads=2)[x], want, atol=1e-3) else 1)
     assert os.waitpid(child, 0)[1] == 0
-    np.testing.assert_allclose(graph.compute(2)[x], want, atol=1e-3)
+    np.testing.assert_allclose(graph.compute(n_threads=2)[x], want, atol=1e-3)

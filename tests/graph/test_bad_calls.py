@@ -128,12 +128,12 @@ def test_a_row_index_out_of_range_raises_and_writes_nothing(dtype, index):
     graphs = {"get_rows": gg.Graph(read), "set_rows": gg.Graph(written)}
     for op, graph in graphs.items():
         with pytest.raises(gg.ShapeError, match=f"{op}: 'chosen' .* holds {index}, which is not from 0 to 2"):
-            graph.compute(2)
+            graph.compute(n_threads=2)
         with pytest.raises(gg.Error, match="has no result"):
             graph[graph.outputs[0]]
     indices[1] = 2
-    assert graphs["get_rows"].compute(2)[read].tolist() == [[0, 1], [4, 5]]
-    assert graphs["set_rows"].compute(2)[written].tolist() == [[0, 0], [2, 3], [0, 0]]
+    assert graphs["get_rows"].compute(n_threads=2)[read].tolist() == [[0, 1], [4, 5]]
+    assert graphs["set_rows"].compute(n_threads=2)[written].tolist() == [[0, 0], [2, 3], [0, 0]]
 
 
 def test_an_index_that_the_graph_computes_is_checked_too():
@@ -175,7 +175,7 @@ def test_a_tensor_is_not_duplicated_with_the_address_of_the_original(duplicate):
 @pytest.mark.parametrize("n_threads", [0, -1, 10**6])
 def test_a_senseless_thread_count_is_refused(n_threads):
     with pytest.raises(ValueError, match="n_threads must be 1 to 1024"):
-        gg.Graph(a(4)).compute(n_threads)
+        gg.Graph(a(4)).compute(n_threads=n_threads)
 
 
 def test_sinks_cannot_make_a_cycle():

@@ -21,7 +21,7 @@ def test_numpy_functions_run_between_native_nodes_at_every_compute():
     for values in (X, -X):
         x.set(values)
         want = -(np.sign(values + 1) + np.floor(values * 2) * np.maximum(values, 0))
-        np.testing.assert_array_equal(graph.compute(2)[y], want)
+        np.testing.assert_array_equal(graph.compute(n_threads=2)[y], want)
 
 
 def test_a_numpy_function_gets_float32_copies_on_the_callers_thread():
@@ -96,7 +96,7 @@ def test_a_numba_function_is_split_into_tasks(n_threads, n_tasks, nth):
     y = gg.neg(gg.map_custom2(strided, gg.tensor(list(range(7))), add_parts, n_tasks, 0.5))
     want = X * 0.5 + np.arange(7)[:, None]
     want[..., 0] = 10 * nth + np.arange(7) % nth
-    np.testing.assert_allclose(gg.Graph(y).compute(n_threads)[y], -want, rtol=1e-6)
+    np.testing.assert_allclose(gg.Graph(y).compute(n_threads=n_threads)[y], -want, rtol=1e-6)
 
 
 def test_numba_tasks_run_natively_and_at_the_same_time():
@@ -112,7 +112,7 @@ def test_numba_tasks_run_natively_and_at_the_same_time():
                 break
 
     y = gg.map_custom1(gg.new_tensor(gg.I32, 4), meet)
-    assert gg.Graph(y).compute(2)[y].tolist() == [7, 7, 7, 7]
+    assert gg.Graph(y).compute(n_threads=2)[y].tolist() == [7, 7, 7, 7]
 
 
 @numba.njit
@@ -137,10 +137,10 @@ def test_a_numba_functions_exception_reaches_the_caller():
     cases = [(0, 2**40, IndexError), (0, -3, IndexError), (1, 2**40, IndexError), (3, 0, ZeroDivisionError)]
     for how[0], how[1], error in [*cases, (2, 1, ValueError)]:
         with pytest.raises(error, match="Numba function of 'risky'") as caught:
-            graph.compute(2)
+            graph.compute(n_threads=2)
     assert caught.value.args == ("mine", 1)
     how[:] = 0, 1
-    assert graph.compute(2)[y].tolist() == [3, 3]
+    assert graph.compute(n_threads=2)[y].tolist() == [3, 3]
 
 
 def overwrites(dst, a, ith, nth):
@@ -182,7 +182,7 @@ def test_a_c_function_sees_the_operands_in_place():
 
     y = gg.map_custom1(weights, copy_rows, 2, ffi.new_handle("mine"))
     del copy_rows  # the node keeps it, and the handle, alive
-    np.testing.assert_array_equal(gg.Graph(y).compute(3)[y], weights.numpy())
+    np.testing.assert_array_equal(gg.Graph(y).compute(n_threads=3)[y], weights.numpy())
     assert seen == dict.fromkeys((0, 1), (2, 8, [32, 7, 3, 1], [34, 34, 238, 714], b"weights", "mine"))
 
 
@@ -194,7 +194,7 @@ def test_a_numba_cfunc_is_a_c_function():
     counts = ffi.new("int32_t[3]")
     graph = gg.Graph(gg.custom_4d(gg.F32, 1, 1, 1, 1, [], count_tasks, 2, counts))
     del count_tasks
-    graph.compute(3)
+    graph.compute(n_threads=3)
     assert list(counts) == [2, 2, 0]
 
 

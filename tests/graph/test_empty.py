@@ -21,7 +21,7 @@ def test_empty_operands_give_a_result_or_a_shape_error(case):
     for size in {1, *(n for input in case.inputs for n in input.ne)}:
         try:
             result = case.build(gg, *emptied(case, drawn, size))
-            values = gg.Graph(result).compute(2)[result]
+            values = gg.Graph(result).compute(n_threads=2)[result]
         except gg.ShapeError as error:
             assert "]" in str(error)  # noqa: PT017  (it shows the sizes)
         else:

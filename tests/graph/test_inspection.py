@@ -72,7 +72,7 @@ def test_the_profile_counts_work_by_node_and_by_op():
     rows = gg.get_rows(table, gg.tensor([1, 2, 3]))
     biased, plain = gg.mul_mat(weights, rows) + np.ones(10), gg.set_name(gg.mul_mat(weights, rows), "plain")
     graph = gg.Graph(biased, plain)
-    profile = graph.profile(2)
+    profile = graph.profile(n_threads=2)
 
     assert [(t.op, t.nodes, t.bytes, t.operations) for t in profile.by_node] == [
         ("get_rows", (rows,), 3 * 64 * 2 + 3 * 4 + 3 * 64 * 4, 3 * 64),

@@ -49,7 +49,7 @@ def test_two_leaves_over_one_array_see_each_others_writes_in_order(n_threads):
     array = np.arange(100_001, dtype=np.float32)
     low, high = gg.tensor(array[:-1]), gg.tensor(array[1:])
     before, after = gg.neg(high), gg.neg(high)
-    graph = gg.Graph(before, gg.cpy(low, gg.tensor(array[1:])), after).compute(n_threads)
+    graph = gg.Graph(before, gg.cpy(low, gg.tensor(array[1:])), after).compute(n_threads=n_threads)
     np.testing.assert_array_equal(graph[before], -np.arange(1, 100_001))
     np.testing.assert_array_equal(graph[after], -np.arange(100_000))
 

@@ -11,7 +11,7 @@ def attend(mask, k, v, n_threads=2):
     q = np.random.default_rng(1).standard_normal((1, 4, len(mask), 32), np.float32)
     result = gg.flash_attn_ext(gg.tensor(q), gg.tensor(k), gg.tensor(v), gg.tensor(mask.astype(np.float16)), 0.2)
     want = references.attention(*(np.nan_to_num(a).astype(np.float64) for a in (q, k, v)), mask[None, None], 0.2)
-    return gg.Graph(result).compute(n_threads)[result], want
+    return gg.Graph(result).compute(n_threads=n_threads)[result], want
 
 
 def cache(n_cells):
