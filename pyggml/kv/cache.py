@@ -12,13 +12,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyggml.kv.cells import CellTable
-from pyggml.kv.store import MAX_POSITION, Store
+from pyggml.kv.store import FIRST_OWN_SEQUENCE, MAX_POSITION, Store
 
 
 def sequence_number(seq: int) -> int:
     """The caller's number for a sequence, checked."""
     if (seq := operator.index(seq)) < 0:
         raise ValueError(f"a sequence's number must not be negative, but is {seq}")
+    return seq
+
+
+def own_sequence_number(seq: int) -> int:
+    """The number of a sequence that the caller adds to. The higher ones belong to an `LLM`."""
+    if (seq := sequence_number(seq)) >= FIRST_OWN_SEQUENCE:
+        raise ValueError(f"a sequence's number must be under {FIRST_OWN_SEQUENCE:,}, but is {seq:,}")
     return seq
 
 
@@ -98,7 +105,7 @@ class Cache:
     def seq_cp(self, src: int, dst: int, p0: int = 0, p1: int | None = None) -> None:
         """Lets `dst` share the cells that `src` has at these positions, which `dst` must lack. No data is copied."""
         with self._locked() as store:
-            store.copy(sequence_number(src), sequence_number(dst), *_span(p0, p1))
+            store.copy(sequence_number(src), own_sequence_number(dst), *_span(p0, p1))
 
     def seq_add(self, seq: int, p0: int, p1: int | None, delta: int) -> None:
         """Moves these positions by `delta`, and turns their keys to match. Other owners of the cells see no change."""

@@ -69,15 +69,18 @@ class CellTable:
         """The lowest `n` cells that nobody owns."""
         return np.flatnonzero(self.owners[: self.end + n] == 0)[:n]
 
-    def assign(self, seq: int, cells: Integers) -> None:
-        """Makes `cells` the sequence's own, in place of those that it had. A cell that loses its last owner is free."""
-        self.owners[self.cells(seq)] -= 1
+    def assign(self, seq: int, cells: Integers) -> Integers:
+        """Makes `cells` the sequence's own, in place of those that it had. Gives those that lost their last owner."""
+        old = self.cells(seq)
+        self.owners[old] -= 1
         self.owners[cells] += 1
         if len(cells):
             self.sequences[seq] = array("q", cells[np.argsort(self.positions[cells], kind="stable")].tobytes())
         else:
             self.sequences.pop(seq, None)
         self._count(max(self.end, int(cells.max(initial=0)) + 1))
+        freed: Integers = old[self.owners[old] == 0]
+        return freed
 
     def recount(self) -> None:
         """Rebuilds the counts, after an interruption that may have left them half updated."""

@@ -20,7 +20,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from pyggml.errors import ContextFullError, ModelError
-from pyggml.kv.cells import CellTable, Integers
+from pyggml.kv.cells import NO_TOKEN, CellTable, Integers
 from pyggml.kv.store import FIRST_OWN_SEQUENCE, Store
 
 FORMAT, VERSION = "pyggml-state", "1"
@@ -28,8 +28,8 @@ FORMAT, VERSION = "pyggml-state", "1"
 Arrays = dict[str, NDArray[Any]]
 
 
-def save(store: Store, path: Path, model: str, note: str) -> None:
-    """Writes the file whole or not at all. `model` is the fingerprint."""
+def save(store: Store, path: Path, model: str, note: str, *, hooked: bool) -> None:
+    """Writes the file whole or not at all. `model` is the fingerprint. `hooked` cells will serve as nobody's prefix."""
     stored = store.prefixes.stored
     sequences = [*(seq for seq in store.full.sequences if seq not in stored), *stored]
     arrays: Arrays = {}
@@ -38,7 +38,7 @@ def save(store: Store, path: Path, model: str, note: str) -> None:
         cells = [np.searchsorted(used[window], table.cells(seq)) for seq in sequences]
         arrays |= {
             f"{window or 0}.positions": table.positions[used[window]].astype(np.int32),
-            f"{window or 0}.tokens": table.tokens[used[window]].astype(np.int32),
+            f"{window or 0}.tokens": np.where(hooked, NO_TOKEN, table.tokens[used[window]]).astype(np.int32),
             f"{window or 0}.cells": np.concatenate([[], *cells]).astype(np.int32),
             f"{window or 0}.lengths": np.array([len(own) for own in cells], np.int32),
         }
@@ -92,6 +92,9 @@ def restore(store: Store, path: Path, model: str) -> str:
             )
 
     store.clear()
+    store.recycling += [
+        table for w, table in store.tables.items() if table not in store.recycling and len(used[w]) < len(used[None])
+    ]
     for layer, own in zip(store.layers, rows, strict=True):
         cells = used[layer.layout.window]
         for name, buffer in layer.rows().items():

@@ -62,11 +62,14 @@ class Store:
         windows = dict.fromkeys([None, *(layout.window for layout in layouts)])
         self.tables = {window: CellTable(size.n_cells(window), window) for window in windows}
         self.full = self.tables[None]
-        self.recycling = [table for table in self.tables.values() if table.size < size.n_ctx]
+        self.recycling = self._small_tables()  # the tables that may lack old cells; a restored state can add to them
         self.prefixes = PrefixTree()  # sequences that are kept for reuse, and evicted when their cells are needed
         self.lock = threading.RLock()
         self.closed = False
         self._numbers = itertools.count(FIRST_OWN_SEQUENCE)
+
+    def _small_tables(self) -> list[CellTable]:
+        return [table for table in self.tables.values() if table.size < self.size.n_ctx]
 
     def check_open(self) -> None:
         """Raises if the context was closed."""
@@ -155,23 +158,31 @@ class Store:
         self.assign(dst, cells)
 
     def clear(self) -> None:
-        """Removes every sequence. Their rows are zeroed, because a NaN in a free cell would survive an added mask."""
-        self.prefixes = PrefixTree()
+        """Removes every sequence."""
+        self.prefixes, self.recycling = PrefixTree(), self._small_tables()
         for table in self.tables.values():
             table.sequences.clear()
             table.recount()
-        for layer in self.layers:
-            for rows in layer.rows().values():
-                rows[: self.tables[layer.layout.window].reach] = 0
-        for table in self.tables.values():
+            self._wipe(table, slice(table.reach))
             table.reach = 0
+
+    def _wipe(self, table: CellTable, cells: Integers | slice) -> None:
+        """Zeroes free cells, because without flash attention a NaN in one would survive the mask."""
+        for layer in self.layers:
+            if layer.layout.window == table.window:
+                for rows in layer.rows().values():
+                    rows[cells] = 0
 
     def assign(self, seq: int, cells: Mapping[CellTable, Integers]) -> None:
         """Replaces the sequence's cells in every table."""
         self._check_windows(seq, {table: table.positions[own] for table, own in cells.items()})
         with self._changing(seq):
             for table, own in cells.items():
-                table.assign(seq, own)
+                if len(freed := table.assign(seq, own)):
+                    self._wipe(table, freed)
+            if seq not in self.full.sequences:  # cells that it recycled were not wiped then, as that would slow steps
+                for table in self.recycling:
+                    self._wipe(table, np.flatnonzero(table.owners[: table.reach] == 0))
 
     @contextlib.contextmanager
     def _changing(self, seq: int) -> Iterator[None]:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pyggml.errors import ShapeError
-from pyggml.kv.cache import Cache, sequence_number
+from pyggml.kv.cache import Cache, own_sequence_number
 from pyggml.kv.cells import NO_TOKEN
 from pyggml.nn.step import Hook
 from pyggml.runtime.arguments import count, token_ids
@@ -106,7 +106,7 @@ class Context:
             raise FileExistsError(f"{target} holds the model's weights or is not a regular file; choose another name")
         with self._store.lock:
             self._store.check_open()
-            state.save(self._store, target, self.model._fingerprint, str(note))
+            state.save(self._store, target, self.model._fingerprint, str(note), hooked=bool(self._decoder.hooks))
 
     def restore(self, path: str | os.PathLike[str]) -> str:
         """Replaces all sequences by those that were saved, and gives the note. A refused file changes nothing."""
@@ -114,7 +114,10 @@ class Context:
 
         with self._store.lock:
             self._store.check_open()
-            return state.restore(self._store, Path(path).expanduser(), self.model._fingerprint)
+            note = state.restore(self._store, Path(path).expanduser(), self.model._fingerprint)
+            if self._decoder.hooks:  # the saved prefixes were computed without them
+                self._store.forget()
+            return note
 
     def close(self) -> None:
         """Frees the cache and the planned graphs. Further calls raise."""
@@ -146,7 +149,7 @@ class Context:
         else:
             raise TypeError("give either tokens or embeddings")
         n_logits = len(ids) if n_logits is None else min(count("n_logits", n_logits, 0), len(ids))
-        return Run(sequence_number(seq), ids, n_logits, rows)
+        return Run(own_sequence_number(seq), ids, n_logits, rows)
 
     def _logits(self, runs: list[Run]) -> dict[int, Floats]:
         """Runs keep their order through the micro-batches, so their rows of logits simply follow each other."""

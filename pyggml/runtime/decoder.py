@@ -96,7 +96,7 @@ class Decoder:
     def __init__(self, network: Transformer, store: Store, *, n_threads: int, flash_attn: bool) -> None:
         self.network, self.store = network, store
         self.n_ubatch, self._n_threads, self._flash_attn = store.size.n_ubatch, n_threads, flash_attn
-        self._hooks: Mapping[str, Sequence[Hook]] = {}
+        self.hooks: Mapping[str, Sequence[Hook]] = {}
         self._arena = Arena()
         self._plans: dict[object, Plan] = {}  # least recently used first
 
@@ -114,7 +114,7 @@ class Decoder:
         """Replaces the hooks, if a graph can be built with them."""
         self.sample_graph(hooks)
         self._plans.clear()
-        self._hooks = hooks
+        self.hooks = hooks
         self.store.forget()
 
     def sample_graph(self, hooks: Mapping[str, Sequence[Hook]]) -> dict[str, Tensor]:
@@ -183,7 +183,7 @@ class Decoder:
         if not self._plans and not n_logits:
             # A weight is in memory twice while it is repacked, so the largest must not be left to the last micro-batch.
             Graph(self.network.logits(new_tensor(F32, self.network.n_embd))).compute(n_threads=self._n_threads)
-        network, shared = self.network, Pass(self._hooks, outputs.traced, flash=self._flash_attn)
+        network, shared = self.network, Pass(self.hooks, outputs.traced, flash=self._flash_attn)
         inputs = {  # layers with the same window share their cell indices and their mask
             table.window: (cells.first(n_tokens), mask.first(n, n_tokens).cast(F16))
             for (table, cells, mask), n in zip(self._tables, n_kv, strict=True)

@@ -312,3 +312,19 @@ def test_gemma_3_1b_needs_under_a_quarter_of_its_full_cache():
     assert gemma.cache_bytes(n_ctx=32768) == (cache.k_bytes, cache.v_bytes)
     assert gemma.cache_bytes(n_ctx=32768, swa_full=True) == (26 * 32768 * 512,) * 2
     assert cache.k_bytes == cache.v_bytes < 26 * 32768 * 512 / 4
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3"])
+def test_infinities_leave_with_their_cells(name):
+    context = model(name).context(flash_attn=False, n_ubatch=8, n_seq_max=1, hooks={"Vcur-0": lambda t: t * 1e9})
+    assert np.isnan(context.decode(range(5, 65))).all()
+    context.set_hooks(None)
+    context.cache.seq_rm(0)
+    assert_close(context.decode([5, 6]), uncached(name, [5, 6]))
+
+
+def test_a_sequence_number_past_the_limit_is_refused():
+    context = model("llama").context()
+    for call in (lambda: context.decode([1], seq=2**32), lambda: context.cache.seq_cp(0, 2**32)):
+        with pytest.raises(ValueError, match="under 4,294,967,296"):
+            call()

@@ -114,3 +114,22 @@ def test_the_models_own_file_is_never_overwritten(tmp_path):
         gg.load(path).context().save(path)
     with pytest.raises(FileNotFoundError, match="folder that exists"):
         gg.load(path).context().save(tmp_path / "missing" / "state")
+
+
+def test_a_larger_window_cache_knows_what_a_restored_state_lacks(tmp_path):
+    small, large = model("gemma3").context(n_ctx=512, n_ubatch=8, n_seq_max=1), model("gemma3").context(swa_full=True)
+    small.decode(random_tokens(200, 0))
+    small.save(tmp_path / "state")
+    large.restore(tmp_path / "state")
+    with pytest.raises(gg.ContextFullError, match="dropped"):
+        large.cache.seq_rm(0, 50)
+
+
+@pytest.mark.parametrize(("saver_is_hooked", "loader_is_hooked"), [(True, False), (False, True), (False, False)])
+def test_restored_prefixes_are_reused_only_without_hooks(tmp_path, saver_is_hooked, loader_is_hooked):
+    hooks, prompt = {"l_out-0": lambda t: t * 2}, random_tokens(20, 0)
+    saver, loader = (gg.LLM(model("llama"), hooks=hooks if h else None) for h in (saver_is_hooked, loader_is_hooked))
+    saver.generate(prompt, max_tokens=1)
+    saver.context.save(tmp_path / "state")
+    loader.context.restore(tmp_path / "state")
+    assert loader.generate(prompt, max_tokens=1).cached_tokens == (0 if saver_is_hooked or loader_is_hooked else 19)
