@@ -35,6 +35,8 @@ def bench(
     if not tests:
         raise ValueError("there is nothing to time: -p and -n are both 0")
     runs = itertools.product(_numbers("-t", n_threads or str(default_threads())), _numbers("-d", n_depth), tests)
+    if 0 in _numbers("-t", n_threads or "1"):
+        raise ValueError("-t must be at least 1")
     model, files = options.load(source), open_model(source, quantize=options.quantize)
     about = {
         "model_filename": source,

@@ -182,7 +182,10 @@ def _lines() -> Iterator[str]:
     """What the user types, with line editing and history on a terminal."""
     if not sys.stdin.isatty():
         with open(sys.stdin.fileno(), encoding="utf-8-sig", closefd=False) as pipe:
-            yield from (line.rstrip("\n") for line in pipe)
+            try:
+                yield from (line.rstrip("\n") for line in pipe)
+            except UnicodeDecodeError:
+                raise ValueError("the input is not UTF-8 text; save it as UTF-8") from None
         return
     from prompt_toolkit import PromptSession
     from prompt_toolkit.key_binding import KeyBindings

@@ -25,7 +25,7 @@ ChatTemplate = Annotated[
 class ModelOptions:
     """How to load the model and size its context."""
 
-    n_ctx: Annotated[int | None, Option("-c", "--ctx-size", min=0, help="Tokens in the KV cache.")] = None
+    n_ctx: Annotated[int | None, Option("-c", "--ctx-size", min=1, help="Tokens in the KV cache.")] = None
     n_threads: Annotated[int | None, Option("-t", "--threads", min=1, help="By default, the usable cores.")] = None
     quantize: Annotated[str | None, Option("-q", "--quantize", help="Convert at load: q8_0, q4_0, f16, bf16.")] = None
     type_k: Annotated[str, Option("-ctk", "--cache-type-k", help="f32, f16, bf16, q8_0 or q4_0.")] = "f16"

@@ -48,6 +48,8 @@ class JsonSchema(BaseModel):
 class ResponseFormat(BaseModel):
     """Plain text, any JSON object, or JSON of a schema."""
 
+    model_config = ConfigDict(extra="forbid")
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
@@ -63,7 +65,7 @@ class ResponseFormat(BaseModel):
 class StreamOptions(BaseModel):
     """Whether a last chunk gives the usage."""
 
-    include_usage: bool = False
+    include_usage: bool | None = None
 
 
 class Ask(BaseModel):
@@ -124,7 +126,7 @@ class Ask(BaseModel):
         return self.model_dump(include=same, exclude_none=True) | {
             "max_tokens": self.max_completion_tokens or self.max_tokens,
             "top_k": 0 if self.top_k == -1 else self.top_k,  # vLLM's way to say no limit
-            "seed": None if self.seed is None else (self.seed + choice) % 2**63,
+            "seed": None if self.seed is None or self.seed == -1 else (self.seed + choice) % 2**63,  # as in llama.cpp
             "logprobs": self.n_top,
             "json_schema": self.response_format.constraint(),
         }

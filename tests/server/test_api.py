@@ -145,6 +145,7 @@ def test_models_and_health(client):
         ({"messages": []}, "messages"),
         ({"n": 17}, "16"),
         ({"max_tokens": 0}, "max_tokens"),
+        ({"response_format": {"type": "json_object", "schema": {}}}, "schema"),
         ({"temperature": "hot"}, "temperature"),
         ({"logit_bias": {"999": 1}}, "999"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "colour"}}}}, "colour"),
