@@ -25,10 +25,13 @@ def _mistral(config: Settings) -> Keys:
     keys = _llama(config)
     if 0 < (window := config.get("sliding_window", int, 0)) < config.size("max_position_embeddings"):
         keys["attention.sliding_window"] = window
+        if any(kind != "sliding_attention" for kind in config.get("layer_types", list, [])):
+            config.require("layer_types")
     return keys
 
 
 def _qwen(config: Settings) -> Keys:
+    config.require("dual_chunk_attention_config")
     if config.get("max_window_layers", int, 28) < config.size("num_hidden_layers"):
         config.require("use_sliding_window", False)
     if any(kind != "full_attention" for kind in config.get("layer_types", list, [])):

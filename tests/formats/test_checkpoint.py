@@ -115,6 +115,8 @@ def test_mistral_keeps_its_window(tmp_path):
         ("llama", {"hidden_size": "64"}, "hidden_size should be of type int"),
         ("llama", {"num_attention_heads": 0}, "above zero"),
         ("llama", {"rms_norm_eps": float("nan")}, "out of range"),
+        ("llama", {"model_type": "mistral", "sliding_window": 4, "layer_types": ["full_attention"]}, "layer_types"),
+        ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
         ("qwen2", {"tie_word_embeddings": False}, "lack lm_head"),
         ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, "use_sliding_window"),
         ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4, "truncate": False}}, "truncate"),
