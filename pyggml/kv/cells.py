@@ -36,6 +36,7 @@ class CellTable:
         self.n_used = 0
         self.end = 0  # the last used cell, plus one
         self.reach = 0  # the greatest `end` before it last shrank
+        self.has_recycled = False  # whether free cells may still hold old rows
 
     def cells(self, seq: int) -> Integers:
         """A sequence's cells in position order, as a new array."""
@@ -149,5 +150,5 @@ class CellTable:
             for seq in list(self.sequences):
                 cells = self.cells(seq)
                 self.sequences[seq] = array("q", cells[kept[cells]].tobytes())
-            self.owners[~kept] = 0
+            self.owners[~kept], self.has_recycled = 0, True
             self._count(self.end)

@@ -180,9 +180,10 @@ class Store:
             for table, own in cells.items():
                 if len(freed := table.assign(seq, own)):
                     self._wipe(table, freed)
-            if seq not in self.full.sequences:  # cells that it recycled were not wiped then, as that would slow steps
-                for table in self.recycling:
+            for table in self.recycling:
+                if table.has_recycled and seq not in table.sequences:  # wiping at each step would slow decoding
                     self._wipe(table, np.flatnonzero(table.owners[: table.reach] == 0))
+                    table.has_recycled = False
 
     @contextlib.contextmanager
     def _changing(self, seq: int) -> Iterator[None]:

@@ -19,6 +19,7 @@ from tests.runtime.reference import (
     model,
     nmse,
     random_tokens,
+    uncached,
     weight,
 )
 
