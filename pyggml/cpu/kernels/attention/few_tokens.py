@@ -85,12 +85,6 @@ def rows_of(head: int, stride: int, cells: int, index: int) -> Addresses:
 
 
 @inline
-def fetch_rows(type: Type, rows: Addresses, index: int) -> None:
-    for row in rows:
-        fetch_row(type, row, index)
-
-
-@inline
 def biases_at(address: int) -> Vec:
     return load(address, f32, CELLS)[[lane // CREW for lane in range(SCORES)]]
 
@@ -111,13 +105,14 @@ def attend_few(k_type: Type, v_type: Type, n_heads: int, ragged: bool) -> Body:
         return (splat(0.0, LANES),) * SCORES
 
     @inline
-    def add_products(sums: Sums, queries: Addresses, rows: Addresses, index: int, size: int) -> Sums:
+    def add_products(sums: Sums, queries: Addresses, rows: Addresses, later: Addresses, index: int, size: int) -> Sums:
         end, grown = size if ragged else None, list(sums)
         qs = [read(F32, query, index, end).split(LANES) for query in queries]
         for cell, row in enumerate(rows):
             for piece, key in enumerate(read(k_type, row, index, end).split(LANES)):
                 for head in range(n_heads):
                     grown[cell * CREW + head] = fma(key, qs[head][piece], grown[cell * CREW + head])
+            fetch_row(k_type, later[cell], index)
         return tuple(grown)
 
     @inline
@@ -129,9 +124,10 @@ def attend_few(k_type: Type, v_type: Type, n_heads: int, ragged: bool) -> Body:
         return tuple(read(F32, results + head * stride, index) * decay[head] for head in range(n_heads))
 
     @inline
-    def add_values(sums: Sums, weights: int, rows: Addresses, index: int, size: int) -> Sums:
+    def add_values(sums: Sums, weights: int, rows: Addresses, later: Addresses, index: int, size: int) -> Sums:
         for cell, row in enumerate(rows):
             values = read(v_type, row, index, size if ragged else None)
+            fetch_row(v_type, later[cell], index)
             sums = tuple(fma(values, peek(weights + 4 * (cell * CREW + h), f32), sums[h]) for h in range(n_heads))
         return sums
 
@@ -164,12 +160,11 @@ def attend_few(k_type: Type, v_type: Type, n_heads: int, ragged: bool) -> Body:
 
                 peaks = old_peaks = scores_at(record + PEAKS)
                 for cell in range(start, end, CELLS):
-                    rows, later = rows_of(keys, k.nb[1], cells, cell), min(cell + TILE, last - CELLS)
+                    rows = rows_of(keys, k.nb[1], cells, cell)
+                    later = rows_of(keys, k.nb[1], cells, min(cell + TILE, last - CELLS))
                     sums = no_products()
                     for i in range(0, k.ne[0], WIDTH):
-                        if crew == 0:
-                            fetch_rows(k_type, rows_of(keys, k.nb[1], cells, later), i)
-                        sums = add_products(sums, queries, rows, i, k.ne[0])
+                        sums = add_products(sums, queries, rows, later, i, k.ne[0])
                     scores = summed(sums) * a.scale
                     if a.softcap:
                         scores = tanh(scores * (1.0 / a.softcap)) * a.softcap
@@ -190,10 +185,9 @@ def attend_few(k_type: Type, v_type: Type, n_heads: int, ragged: bool) -> Body:
                 for i in range(0, v.ne[0], WIDTH):
                     results = decayed_results(record + RESULTS, a.result_size, i, decay)
                     for cell in range(start, end, CELLS):
-                        if crew == 0:
-                            fetch_rows(v_type, rows_of(values, v.nb[1], cells, min(cell + TILE, last - CELLS)), i)
                         rows = rows_of(values, v.nb[1], cells, cell)
-                        results = add_values(results, scratch + 4 * CREW * (cell - start), rows, i, v.ne[0])
+                        later = rows_of(values, v.nb[1], cells, min(cell + TILE, last - CELLS))
+                        results = add_values(results, scratch + 4 * CREW * (cell - start), rows, later, i, v.ne[0])
                     store_results(record + RESULTS, a.result_size, i, results)
 
     return run
