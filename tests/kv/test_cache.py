@@ -34,12 +34,12 @@ def test_copies_share_cells_and_continue_alike(name, flash_attn):
     context = model(name).context(flash_attn=flash_attn)
     context.decode(tokens[:30])
     context.cache.seq_cp(0, 1)
-    context.cache.seq_cp(0, 10**12, 0, 20)
+    context.cache.seq_cp(0, 2**32 - 1, 0, 20)
     assert context.cache.n_used == 30
 
-    got = context.decode_batch({0: [9, 9], 1: tokens[30:35], 10**12: tokens[20:24]}, n_logits=None)
+    got = context.decode_batch({0: [9, 9], 1: tokens[30:35], 2**32 - 1: tokens[20:24]}, n_logits=None)
     assert_close(got[1], logits[30:35])
-    assert_close(got[10**12], logits[20:24])
+    assert_close(got[2**32 - 1], logits[20:24])
     context.cache.seq_keep(1)
     assert (context.cache.n_used, context.cache.sequences()) == (35, [1])
     assert_close(context.decode(tokens[35:40], seq=1), logits[39:40])
