@@ -194,7 +194,7 @@ def main():
     parser.add_argument("-t", "--threads", type=int, default=default_threads())
     parser.add_argument("-r", "--rounds", type=int, default=7)
     parser.add_argument("--chart", type=Path, help="needs the plot extra")
-    args = parser.parse_args()
+    args = parser.parse_intermixed_args()
 
     quiet = llama_cpp.llama_log_callback(lambda level, text, data: None)
     llama_cpp.llama_log_set(quiet, ctypes.c_void_p())

@@ -9,7 +9,6 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-from pyggml_models import ARCHITECTURES
 
 from pyggml.errors import Error, ModelError
 from pyggml.formats import ModelFiles, open_model
@@ -26,7 +25,10 @@ from pyggml.runtime.context import Context
 from pyggml.runtime.decoder import Decoder, Floats
 
 if TYPE_CHECKING:
+    from models import ARCHITECTURES  # mypy knows the package by its folder's name
     from pyggml.text import Tokenizer
+else:
+    from pyggml_models import ARCHITECTURES
 
 _TABLE_BYTES_PER_CELL = 24
 
