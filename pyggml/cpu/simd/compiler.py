@@ -129,9 +129,15 @@ def compile_kernel(function: Callable[..., None], symbol: str) -> llvm.ModuleRef
         for value in (*module.functions, *module.global_variables):
             if not value.is_declaration:
                 value.linkage = "internal"
+        # Numba compiles `min` and its like for the host's features, so LLVM would leave calls to them in our loops.
+        for builtin in module.functions:
+            if builtin.name.startswith("_ZN5numba") and not builtin.is_declaration:
+                builtin.add_function_attribute("alwaysinline")
         entry = module.get_function(compiled.native_name)
         entry.name, entry.linkage = symbol, "external"
         passes = llvm.create_new_module_pass_manager()
+        passes.add_always_inliner_pass()
+        passes.add_sroa_pass()  # their results came back through memory
         passes.add_ipsccp_pass()  # finds that the body always succeeds, so that the code to report an error goes
         passes.add_simplify_cfg_pass()
         passes.add_global_dead_code_eliminate_pass()
