@@ -52,6 +52,7 @@ from pyggml.cpu.simd.vector import (
     largest,
     maximum,
     minimum,
+    pinned,
     select,
     splat,
     total,
@@ -65,7 +66,7 @@ __all__ = [
     "CACHE_LINE", "LANES", "REGISTERS", "Element", "Vec", "as_vec", "atomic_add", "atomic_load", "atomic_store",
     "bit_field", "call_address", "clear_bytes", "compare_and_swap", "constant", "copy_bytes", "cos", "dot", "erf",
     "exp", "f32", "f64", "fma", "fold", "from_bf16", "from_f16", "helper", "i8", "i32", "i64", "inline", "join",
-    "lanes_below", "largest", "load", "log", "look_up", "maximum", "minimum", "nearest", "pause", "peek", "prefetch",
-    "saturate", "select", "sigmoid", "sin", "splat", "sqrt", "store", "stream", "tanh", "to_bf16", "to_f16", "total",
-    "totals", "u8", "u16", "u32",
+    "lanes_below", "largest", "load", "log", "look_up", "maximum", "minimum", "nearest", "pause", "peek", "pinned",
+    "prefetch", "saturate", "select", "sigmoid", "sin", "splat", "sqrt", "store", "stream", "tanh", "to_bf16", "to_f16",
+    "total", "totals", "u8", "u16", "u32",
 ]  # fmt: skip

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from llvmlite import ir
-
 from pyggml.cpu.simd.memory import peek
-from pyggml.cpu.simd.staging import builder
 from pyggml.cpu.simd.target import LANES, TARGET
-from pyggml.cpu.simd.vector import Element, Vec, call, constant, i8, i16, i32, join, select, splat, u8, u32
+from pyggml.cpu.simd.vector import Element, Vec, call, constant, i8, i16, i32, join, pinned, select, splat, u8, u32
 
 _REGISTER = 4 * LANES  # bytes
 _IS_AVX, _IS_NEON = "avx2" in TARGET.features, "neon" in TARGET.features
@@ -78,13 +75,6 @@ def _dot_quads(sums: Vec, weights: Vec, activations: Vec) -> Vec:
     return sums
 
 
-def _pinned(vec: Vec) -> Vec:
-    """The same value, computed here and now. Left alone, LLVM reorders these sums until 16 registers overflow."""
-    type = vec.element.llvm(_REGISTER * 8 // vec.element.bits)
-    hide = ir.InlineAsm(ir.FunctionType(type, [type]), "", "=v,0", side_effect=True)
-    return join([Vec(builder().call(hide, [piece.value]), vec.element) for piece in vec.split(type.count)])
-
-
 def _times_sign(values: Vec, signs: Vec) -> Vec:
     if LANES == 16:  # AVX-512 lacks the instruction
         return select(signs < 0, -values, values)
@@ -106,8 +96,8 @@ def _dot_in_pairs(sums: list[Vec], words: Sequence[Vec], top: int, activations: 
     for index, word in enumerate(words):
         for token, at in enumerate(activations):
             products = _multiply_pairs(word, _quad(at, index, rows))
-            pairs[token] = _pinned(products + pairs[token]) if index % run else products
+            pairs[token] = pinned(products + pairs[token]) if index % run else products
             if (index + 1) % run == 0 or index + 1 == len(words):
                 widened = _instruction(_avx("pmadd.wd", "pmaddw.d"), i32, pairs[token], ones)
-                sums[token] = _pinned(sums[token] + widened)
+                sums[token] = pinned(sums[token] + widened)
     return sums

@@ -10,6 +10,7 @@ from typing import Any
 from llvmlite import ir
 
 from pyggml.cpu.simd.staging import builder, inline
+from pyggml.cpu.simd.target import LANES
 
 
 @dataclass(frozen=True, eq=False)
@@ -229,8 +230,24 @@ def largest(vec: Vec) -> Any:
 
 
 def totals(vecs: Sequence[Vec]) -> Vec:
-    """Lane i is the sum of the lanes of `vecs[i]`. Far cheaper than summing each alone."""
-    sums = join(vecs)
-    while sums.lanes > len(vecs):
-        sums = sums[0::2] + sums[1::2]
-    return sums
+    """Lane i is the sum of the lanes of `vecs[i]`. Far cheaper than summing each alone.
+
+    Each round makes one vector of two. The first two stay within each four lanes, where shuffles are quickest.
+    """
+    n = vecs[0].lanes
+    within = [four + lane for four in range(0, n, 4) for lane in (0, 2, n, n + 2)]
+    across = [eight + lane for eight in range(0, 2 * n, 8) for lane in range(4)]
+    for round in range(n.bit_length() - 1):
+        lanes, step = (within, 1) if round < 2 else (across, 4)
+        pairs = [join(vecs[i : i + 2]) for i in range(0, len(vecs), 2)]
+        vecs = [pair[lanes] + pair[[lane + step for lane in lanes]] for pair in pairs]
+    return join(vecs)
+
+
+def pinned(vec: Vec) -> Vec:
+    """The same value, computed here and now. Left alone, LLVM puts off long sums until AVX's registers overflow."""
+    if LANES < 8:
+        return vec
+    type = vec.element.llvm(32 * LANES // vec.element.bits)
+    hide = ir.InlineAsm(ir.FunctionType(type, [type]), "", "=v,0", side_effect=True)
+    return join([Vec(builder().call(hide, [piece.value]), vec.element) for piece in vec.split(type.count)])

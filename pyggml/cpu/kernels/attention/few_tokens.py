@@ -29,6 +29,7 @@ from pyggml.cpu.simd import (
     load,
     maximum,
     peek,
+    pinned,
     splat,
     store,
     tanh,
@@ -128,7 +129,8 @@ def attend_few(k_type: Type, v_type: Type, n_heads: int, ragged: bool) -> Body:
         for cell, row in enumerate(rows):
             values = read(v_type, row, index, size if ragged else None)
             fetch_row(v_type, later[cell], index)
-            sums = tuple(fma(values, peek(weights + 4 * (cell * CREW + h), f32), sums[h]) for h in range(n_heads))
+            shares = [peek(weights + 4 * (cell * CREW + head), f32) for head in range(n_heads)]
+            sums = tuple(pinned(fma(values, share, so_far)) for share, so_far in zip(shares, sums, strict=True))
         return sums
 
     @inline
