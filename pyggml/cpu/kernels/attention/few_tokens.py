@@ -30,6 +30,7 @@ from pyggml.cpu.simd import (
     maximum,
     peek,
     pinned,
+    select,
     splat,
     store,
     tanh,
@@ -49,6 +50,7 @@ PEAKS, WEIGHTS, RESULTS = 0, 4 * SCORES, 8 * SCORES
 
 Sums = tuple[Vec, ...]
 Addresses = tuple[int, ...]
+Cursor = tuple[int, int]  # what to prefetch next: a place in the list of cells, and a byte of that row
 
 
 class Attention(NamedTuple):
@@ -90,9 +92,24 @@ def biases_at(address: int) -> Vec:
     return load(address, f32, CELLS)[[lane // CREW for lane in range(SCORES)]]
 
 
+@inline
+def fetch_on(type: Type, cache: Tensor, batch: int, cells: int, last: int, step: int, cursor: Cursor) -> Cursor:
+    """Prefetches this crew's share of as many bytes as `CELLS` pieces of `WIDTH` values have, and moves the cursor.
+
+    The cursor runs along whole rows. Following the reads, head by head, gives little more than half the bandwidth.
+    """
+    index, offset = cursor
+    row = at(cache, cell_at(cells, at_most(index, last - 1)), 0, batch)
+    for i in range(CELLS):
+        fetch_row(type, row + offset + i * step, 0)
+    offset, size = offset + CELLS * step, cache.ne[2] * (cache.ne[0] // type.block_size * type.type_size)
+    return select(offset < size, index, index + 1), select(offset < size, offset, offset - size)
+
+
 @kernel
 def attend_few(k_type: Type, v_type: Type, n_heads: int, ragged: bool) -> Body:
     """For crews of `n_heads`. A `ragged` head's size is no multiple of `WIDTH`."""
+    k_piece, v_piece = (WIDTH * type.type_size // type.block_size for type in (k_type, v_type))  # bytes
 
     @inline
     def crew_of(a: Attention, token: int, batch: int, first: int, end: int) -> tuple[Addresses, Vec]:
@@ -106,14 +123,13 @@ def attend_few(k_type: Type, v_type: Type, n_heads: int, ragged: bool) -> Body:
         return (splat(0.0, LANES),) * SCORES
 
     @inline
-    def add_products(sums: Sums, queries: Addresses, rows: Addresses, later: Addresses, index: int, size: int) -> Sums:
+    def add_products(sums: Sums, queries: Addresses, rows: Addresses, index: int, size: int) -> Sums:
         end, grown = size if ragged else None, list(sums)
         qs = [read(F32, query, index, end).split(LANES) for query in queries]
         for cell, row in enumerate(rows):
             for piece, key in enumerate(read(k_type, row, index, end).split(LANES)):
                 for head in range(n_heads):
                     grown[cell * CREW + head] = fma(key, qs[head][piece], grown[cell * CREW + head])
-            fetch_row(k_type, later[cell], index)
         return tuple(grown)
 
     @inline
@@ -125,10 +141,9 @@ def attend_few(k_type: Type, v_type: Type, n_heads: int, ragged: bool) -> Body:
         return tuple(read(F32, results + head * stride, index) * decay[head] for head in range(n_heads))
 
     @inline
-    def add_values(sums: Sums, weights: int, rows: Addresses, later: Addresses, index: int, size: int) -> Sums:
+    def add_values(sums: Sums, weights: int, rows: Addresses, index: int, size: int) -> Sums:
         for cell, row in enumerate(rows):
             values = read(v_type, row, index, size if ragged else None)
-            fetch_row(v_type, later[cell], index)
             shares = [peek(weights + 4 * (cell * CREW + head), f32) for head in range(n_heads)]
             sums = tuple(pinned(fma(values, share, so_far)) for share, so_far in zip(shares, sums, strict=True))
         return sums
@@ -152,8 +167,10 @@ def attend_few(k_type: Type, v_type: Type, n_heads: int, ragged: bool) -> Body:
         for crew in range(records.ne[1]):
             store(own + crew * records.nb[1] + PEAKS, lowest_peaks())
 
+        k_step, v_step = k_piece // n_crews, v_piece // n_crews
         for start in range(first, last, TILE):
             end = min(start + TILE, last)
+            next_k = next_v = end, 0
             for index in range(records.ne[1]):
                 crew, kv_head, _ = unravel(index, n_crews, k.ne[2])
                 keys, values = at(k, 0, kv_head, kv_batch), at(v, 0, kv_head, kv_batch)
@@ -163,10 +180,10 @@ def attend_few(k_type: Type, v_type: Type, n_heads: int, ragged: bool) -> Body:
                 peaks = old_peaks = scores_at(record + PEAKS)
                 for cell in range(start, end, CELLS):
                     rows = rows_of(keys, k.nb[1], cells, cell)
-                    later = rows_of(keys, k.nb[1], cells, min(cell + TILE, last - CELLS))
                     sums = no_products()
                     for i in range(0, k.ne[0], WIDTH):
-                        sums = add_products(sums, queries, rows, later, i, k.ne[0])
+                        sums = add_products(sums, queries, rows, i, k.ne[0])
+                        next_k = fetch_on(k_type, k, kv_batch, cells, last, k_step, next_k)
                     scores = summed(sums) * a.scale
                     if a.softcap:
                         scores = tanh(scores * (1.0 / a.softcap)) * a.softcap
@@ -188,8 +205,8 @@ def attend_few(k_type: Type, v_type: Type, n_heads: int, ragged: bool) -> Body:
                     results = decayed_results(record + RESULTS, a.result_size, i, decay)
                     for cell in range(start, end, CELLS):
                         rows = rows_of(values, v.nb[1], cells, cell)
-                        later = rows_of(values, v.nb[1], cells, min(cell + TILE, last - CELLS))
-                        results = add_values(results, scratch + 4 * CREW * (cell - start), rows, later, i, v.ne[0])
+                        results = add_values(results, scratch + 4 * CREW * (cell - start), rows, i, v.ne[0])
+                        next_v = fetch_on(v_type, v, kv_batch, cells, last, v_step, next_v)
                     store_results(record + RESULTS, a.result_size, i, results)
 
     return run
