@@ -187,10 +187,10 @@ def copies():
 def products():
     for type in (*FLOATS, *QUANTIZED):
         k, draw = (2 * type.block_size, on_eight_bits) if type.is_quantized else (77, normal)
-        for n_tokens in (1, 3, 17, 23):
+        for n_tokens in (1, 3, 10, 17, 37):  # every size of tile, and enough tiles to unpack a panel
             yield op("mul_mat", [Input((k, 70), type), Input((k, n_tokens), F32, draw)], ref.mul_mat)
         yield op("mul_mat", [Input((k, 5, 2, 2), type), Input((k, 3, 6, 4), F32, draw)], ref.mul_mat)
-        for n_rows, n_tokens in [(1, 1), (1, 19), (3, 19)]:
+        for n_rows, n_tokens in [(1, 1), (1, 19), (3, 19), (1, 61)]:
             x, ids = Input((k, n_rows, n_tokens), F32, draw), Input((3, n_tokens), I32, distinct_below(5))
             yield op("mul_mat_id", [Input((k, 37, 5), type), x, ids], ref.mul_mat_id)
     yield op("mul_mat", [Input((77, 9), F16), Input((77, 4), F16)], ref.mul_mat)

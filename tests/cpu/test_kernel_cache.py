@@ -58,3 +58,22 @@ def test_a_kernel_that_would_need_numba_at_run_time_is_refused():
 
     with pytest.raises(Error, match="must not allocate, raise"):
         compile_kernel(raises, "raises")
+
+
+def test_min_leaves_no_call_in_a_kernel():
+    def run(address, count):
+        for i in range(count):
+            store(address + 8 * i, min(i, count - i))
+
+    names = [function.name for function in compile_kernel(run, "with_min").functions if not function.is_declaration]
+    assert not [name for name in names if name.startswith("_ZN5numba")]
+
+
+def test_products_compile_where_numba_overlooks_the_cpus_features(tmp_path):
+    """As on Arm, whose dot product it does not detect."""
+    script = (
+        "import numpy as np, pyggml as gg\n"
+        "w = gg.quantize(np.ones((8, 32)), gg.Q4_0)\n"
+        "print([round(gg.mul_mat(w, gg.tensor(np.ones((n, 32), 'f'))).numpy().mean()) for n in (1, 64)])"
+    )
+    assert output(tmp_path, script, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="") == "[32, 32]\n"

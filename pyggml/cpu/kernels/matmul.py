@@ -17,6 +17,7 @@ from pyggml.cpu.kernels.copies import alias, contiguous, dense
 from pyggml.cpu.kernels.indices import checked_indices
 from pyggml.cpu.kernels.panels import PANEL, pack_panel, packed
 from pyggml.cpu.kernels.tiles import Sums, Tokens, multiply
+from pyggml.cpu.kernels.unpacked import multiply_unpacked, unpack_panel, unpacked_bytes
 from pyggml.cpu.plan import Plan, table
 from pyggml.cpu.simd import REGISTERS, clear_bytes, f32, helper, inline, load, peek, store
 from pyggml.graph.tensor import Tensor, raw_tensor
@@ -27,6 +28,7 @@ TILE = REGISTERS // 4
 WHOLE_TILE, HALF_TILE, ONE_TOKEN = tuple(range(TILE)), tuple(range(TILE // 2)), (0,)
 
 CACHED_ACTIVATIONS = 256 << 10  # bytes
+MIN_TILES_TO_UNPACK = 4  # in a task
 
 
 class Product(NamedTuple):
@@ -38,6 +40,7 @@ class Product(NamedTuple):
     routes: Tensor  # I64 [2, n_rows]: a row of `x`, and the row of `out` for its result
     length: int  # k
     is_packed: int
+    unpacked: int  # the bytes at the scratch's start that hold an unpacked panel
     adds: int
     n_panel_parts: int
     n_route_parts: int
@@ -67,15 +70,19 @@ def store_all(sums: Sums, places: Tokens, count: int) -> None:
 
 
 @helper
-def run_tile(type: Type, p: Product, slots: tuple[int, ...], panel: int, column: int, route: int, end: int) -> None:
-    sums = multiply(type, panel, p.length, tokens_of(p, slots, route, end))
+def finish_tile(p: Product, sums: Sums, column: int, route: int, end: int) -> None:
     if p.adds:
         sums = plus(sums, places_of(p, p.addend, sums, route, end, column), p.out.ne[0] - column)
     store_all(sums, places_of(p, p.out, sums, route, end, column), p.out.ne[0] - column)
 
 
+@helper
+def run_tile(type: Type, p: Product, slots: tuple[int, ...], panel: int, column: int, route: int, end: int) -> None:
+    finish_tile(p, multiply(type, panel, p.length, tokens_of(p, slots, route, end)), column, route, end)
+
+
 @kernel
-def matmul(type: Type) -> Body:
+def matmul(type: Type, unpacks: bool) -> Body:
     def run(address: int, task: int, n_tasks: int, scratch: int) -> None:
         p = arguments(address, Product)
         panel_part, route_part, index = unravel(task, p.n_panel_parts, p.n_route_parts)
@@ -84,19 +91,24 @@ def matmul(type: Type) -> Body:
         start, end = share(peek(batch + 24) - base, route_part, p.n_route_parts, TILE)
         if start == end:
             return
+        start, end = base + start, base + end
         first, last = share((p.out.ne[0] + PANEL - 1) // PANEL, panel_part, p.n_panel_parts)
         for i1 in range(first, last):
-            panel = at(p.weights, i1, i2, i3) if p.is_packed else scratch
+            panel = at(p.weights, i1, i2, i3) if p.is_packed else scratch + p.unpacked
             if not p.is_packed:
-                pack_panel(type, p.weights, i1, i2, i3, scratch)
-            for route in range(base + start, base + end, TILE):
-                left = base + end - route
-                if left > TILE // 2:
-                    run_tile(type, p, WHOLE_TILE, panel, i1 * PANEL, route, base + end)
-                elif left > 1:
-                    run_tile(type, p, HALF_TILE, panel, i1 * PANEL, route, base + end)
+                pack_panel(type, p.weights, i1, i2, i3, panel)
+            if unpacks:
+                unpack_panel(type, panel, p.length, scratch)
+            for route in range(start, end, TILE):
+                if unpacks:
+                    sums = multiply_unpacked(type, scratch, p.length, tokens_of(p, WHOLE_TILE, route, end))
+                    finish_tile(p, sums, i1 * PANEL, route, end)
+                elif end - route > TILE // 2:
+                    run_tile(type, p, WHOLE_TILE, panel, i1 * PANEL, route, end)
+                elif end - route > 1:
+                    run_tile(type, p, HALF_TILE, panel, i1 * PANEL, route, end)
                 else:
-                    run_tile(type, p, ONE_TOKEN, panel, i1 * PANEL, route, base + end)
+                    run_tile(type, p, ONE_TOKEN, panel, i1 * PANEL, route, end)
 
     return run
 
@@ -119,10 +131,13 @@ def _add_product(plan: Plan, node: Tensor, addend: Tensor | None, batches: Tenso
     n_panel_parts = min(n_panels, -(-wanted // n_route_parts))
 
     operands = panels or dense(plan, weights, type), x, addend or x, out, batches, routes
-    product = Product(*operands, k, panels is not None, addend is not None, n_panel_parts, n_route_parts)
+    unpacks = row_bytes < k and n_tiles >= MIN_TILES_TO_UNPACK * n_route_parts  # whole bytes need no unpacking
+    unpacked = unpacked_bytes(type, k) if unpacks else 0
+    product = Product(*operands, k, panels is not None, unpacked, addend is not None, n_panel_parts, n_route_parts)
     stream = panels if node.op == "mul_mat" else None  # nobody knows beforehand which experts will be read
     n_tasks = n_batches * n_route_parts * n_panel_parts
-    plan.add(matmul(type), product, n_tasks, nanoseconds, scratch=0 if panels else PANEL * row_bytes, weights=stream)
+    scratch = unpacked + (0 if panels else PANEL * row_bytes)
+    plan.add(matmul(type, unpacks), product, n_tasks, nanoseconds, scratch=scratch, weights=stream)
 
 
 def _in_order(plan: Plan, n_rows: int, matrices: tuple[int, int], n_outer: int) -> tuple[Tensor, Tensor]:

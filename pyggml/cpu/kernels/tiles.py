@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from pyggml.cpu.kernels.activations import TRAILER
 from pyggml.cpu.kernels.formats import FORMATS
-from pyggml.cpu.kernels.formats.block import Block, Format, Group
+from pyggml.cpu.kernels.formats.block import Block, Format
 from pyggml.cpu.kernels.panels import PANEL
 from pyggml.cpu.kernels.values import ELEMENTS, decoded
-from pyggml.cpu.simd import CACHE_LINE, Vec, as_vec, dot, f32, fma, helper, i32, inline, peek, splat, stream
+from pyggml.cpu.simd import CACHE_LINE, Vec, dot, f32, fma, helper, inline, peek, splat, stream
 from pyggml.graph.types import Type
 
 Sums = tuple[Vec, ...]  # for each token, a lane for each row of the panel
@@ -30,29 +30,36 @@ def _add_floats(type: Type, sums: Sums, panel: int, column: int, tokens: Tokens)
     return tuple(fma(weights, peek(x + 4 * column, f32), so_far) for x, so_far in zip(tokens, sums, strict=True))
 
 
-def _unpacked(type: Type, panel: int, block: int, group: int) -> Group:
+def group_of(type: Type, panel: int, index: int) -> tuple[Vec, list[Vec]]:
+    """The quants and the factors of one of the panel's groups."""
     format, block_bytes = FORMATS[type], PANEL * type.type_size
     n_groups = type.block_size // format.group_size
-    address, share = panel + block * block_bytes, block_bytes // n_groups
+    address, group, share = panel + index // n_groups * block_bytes, index % n_groups, block_bytes // n_groups
     # The groups of a large block jump about in it, so they prefetch the next block instead, each its share in order.
     upcoming = _lines_ahead(address + block_bytes * (n_groups > 1) + group * share, share)
-    return format.unpack(Block(address, PANEL, upcoming), group)
+    quants, scale, offset = format.unpack(Block(address, PANEL, upcoming), group)
+    return quants, [scale] if offset is None else [scale, offset]
 
 
-def _add_group(format: Format, sums: Sums, weights: Group, index: int, tokens: Tokens) -> Sums:
-    (quants, scale, offset), size = weights, format.group_size
+def add_group(
+    format: Format, sums: Sums, words: Iterable[Vec], factors: Iterable[Vec], index: int, tokens: Tokens
+) -> Sums:
+    """Adds a group's products with each token. `factors` are its scale and, in some formats, its offset."""
+    size = format.group_size
     xs = [x + index * (size + TRAILER) for x in tokens]
-    starts = [peek(x + size + 4, i32) if format.zero else as_vec(0).to(i32) for x in xs]
-    products = dot(quants.split(4 * PANEL), format.top, xs, starts)
+    products = dot(words, size, format.top, xs, size + 4 if format.zero else None)
+    scale, *offsets = factors
     sums = tuple(fma(p.to(f32), scale * peek(x + size, f32), s) for p, x, s in zip(products, xs, sums, strict=True))
-    if offset is None:
-        return sums
-    return tuple(fma(offset, peek(x + size + 4, f32), so_far) for x, so_far in zip(xs, sums, strict=True))
+    for offset in offsets:
+        sums = tuple(fma(offset, peek(x + size + 4, f32), so_far) for x, so_far in zip(xs, sums, strict=True))
+    return sums
 
 
 def _piece_size(type: Type, tokens: Tokens) -> int:
-    """The values in one round of the loop. For one token, unpacking is most of the work, and a whole block's shifts
-    and places are constants. For more, that would only take longer to compile."""
+    """The values in one round of the loop: a group, or for a single token a whole block.
+
+    There unpacking is most of the work, and this makes its shifts and places constants.
+    """
     return FORMATS[type].group_size if type.is_quantized and len(tokens) > 1 else type.block_size
 
 
@@ -66,11 +73,10 @@ def add_piece(type: Type, sums: Sums, panel: int, piece: int, tokens: Tokens) ->
     if not type.is_quantized:
         return _add_floats(type, sums, panel, piece, tokens)
     format = FORMATS[type]
-    in_block, in_piece = type.block_size // format.group_size, _piece_size(type, tokens) // format.group_size
-    for n in range(in_piece):
-        index = piece * in_piece + n
-        block, group = (piece, as_vec(n)) if in_piece == in_block else (index // in_block, index % in_block)
-        sums = _add_group(format, sums, _unpacked(type, panel, block, group), index, tokens)
+    n_groups = _piece_size(type, tokens) // format.group_size
+    for index in (piece * n_groups + n for n in range(n_groups)):
+        quants, factors = group_of(type, panel, index)
+        sums = add_group(format, sums, quants.split(4 * PANEL), factors, index, tokens)
     return sums
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from pyggml.cpu.simd.memory import peek
 from pyggml.cpu.simd.target import LANES, TARGET
@@ -40,21 +40,23 @@ def look_up(table: Sequence[int], indices: Vec) -> Vec:
     return choices[0]
 
 
-def dot(words: Sequence[Vec], top: int, activations: Sequence[int], starts: Sequence[Vec]) -> list[Vec]:
-    """Products of a panel's rows with several tokens: for each token an i32 vector, whose lanes are the rows.
+def dot(words: Iterable[Vec], size: int, top: int, tokens: Sequence[int], start_at: int | None) -> list[Vec]:
+    """Products of `size` bytes of a panel's rows with several tokens: for each, an i32 vector whose lanes are the rows.
 
     Each of `words` holds the next four bytes of every row; they are unsigned, and at most `top`. A token's signed
-    bytes lie at its address in `activations`, and its sums begin at its scalar in `starts`. If `top` is over 127, the
-    start must be -128 times the sum of the token's bytes.
+    bytes lie at its address, and its sums begin at the i32 that lies `start_at` bytes further on, if any. If `top` is
+    over 127, that must be -128 times the sum of the token's bytes.
     """
-    rows = words[0].lanes // 4
-    sums, in_pairs = [splat(start, rows) for start in starts], _IS_AVX and not TARGET.name.endswith("vnni")
+    in_pairs = _IS_AVX and not TARGET.name.endswith("vnni")
     if top > 127 and (_IS_NEON or in_pairs):  # these need signed bytes, so subtract the 128 here and not at the start
-        words, sums = [(word ^ 0x80).view(i8) for word in words], [constant([0] * rows, i32)] * len(sums)
-    if in_pairs:
-        return _dot_in_pairs(sums, words, min(top, 128), activations)
+        words, start_at = ((word ^ 0x80).view(i8) for word in words), None
+    starts = (constant([0], i32) if start_at is None else peek(at + start_at, i32) for at in tokens)
+    if in_pairs:  # the starts are read last, when registers are free again
+        return [sums + next(starts) for sums in _dot_in_pairs(words, size // 4, min(top, 128), tokens)]
+    sums = list(starts)
     for index, word in enumerate(words):  # tokens innermost, so that neighbouring instructions are independent
-        sums = [_dot_quads(so_far, word, _quad(at, index, rows)) for so_far, at in zip(sums, activations, strict=True)]
+        rows = word.lanes // 4
+        sums = [_dot_quads(splat(s, rows), word, _quad(at, index, rows)) for s, at in zip(sums, tokens, strict=True)]
     return sums
 
 
@@ -88,16 +90,21 @@ def _multiply_pairs(weights: Vec, activations: Vec) -> Vec:
     return _instruction(_avx("pmadd.ub.sw", "pmaddubs.w"), i16, weights, activations)
 
 
-def _dot_in_pairs(sums: list[Vec], words: Sequence[Vec], top: int, activations: Sequence[int]) -> list[Vec]:
+def _widened(pairs: Vec) -> Vec:
+    """The sums of two neighbouring i16, as i32."""
+    return _instruction(_avx("pmadd.wd", "pmaddw.d"), i32, pairs, constant([1] * pairs.lanes, i16))
+
+
+def _dot_in_pairs(words: Iterable[Vec], n_words: int, top: int, tokens: Sequence[int]) -> Iterable[Vec]:
     """Without VNNI, x86 multiplies into i16. Those are widened only as often as they could overflow."""
-    rows, run = words[0].lanes // 4, 32767 // (2 * top * 127)
-    ones = constant([1] * 2 * rows, i16)
+    run = 32767 // (2 * top * 127)
     pairs: dict[int, Vec] = {}
+    sums: dict[int, Vec] = {}
     for index, word in enumerate(words):
-        for token, at in enumerate(activations):
-            products = _multiply_pairs(word, _quad(at, index, rows))
+        for token, at in enumerate(tokens):
+            products = _multiply_pairs(word, _quad(at, index, word.lanes // 4))
             pairs[token] = pinned(products + pairs[token]) if index % run else products
-            if (index + 1) % run == 0 or index + 1 == len(words):
-                widened = _instruction(_avx("pmadd.wd", "pmaddw.d"), i32, pairs[token], ones)
-                sums[token] = pinned(sums[token] + widened)
-    return sums
+            if (index + 1) % run == 0 or index + 1 == n_words:
+                widened = _widened(pairs[token])
+                sums[token] = pinned(sums[token] + widened if token in sums else widened)
+    return sums.values()

@@ -6,7 +6,7 @@ heads that share a row are computed in crews, whose sums stay in registers. A se
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from pyggml.cpu.arguments import arguments, at, at_most, at_repeating, row_of, share, share_rows, unravel
 from pyggml.cpu.kernel_cache import Body, kernel
@@ -103,7 +103,7 @@ def fetch_on(type: Type, cache: Tensor, batch: int, cells: int, last: int, step:
     for i in range(CELLS):
         fetch_row(type, row + offset + i * step, 0)
     offset, size = offset + CELLS * step, cache.ne[2] * (cache.ne[0] // type.block_size * type.type_size)
-    return select(offset < size, index, index + 1), select(offset < size, offset, offset - size)
+    return cast(Cursor, (select(offset < size, index, index + 1), select(offset < size, offset, offset - size)))
 
 
 @kernel
