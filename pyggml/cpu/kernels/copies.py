@@ -57,9 +57,9 @@ def copier(old: Type, new: Type) -> Body:
         position, last = share(length * shape.ne[1] * shape.ne[2] * shape.ne[3], task, n_tasks, _UNIT)
         row = position // length
         start = position - row * length
+        i1, i2, i3 = row_of(shape, row)
         while position < last:
             end = min(length, start + last - position)
-            i1, i2, i3 = row_of(shape, row)
             index = i1 if mode == _DIRECT else peek(at_repeating(indices, i2, i3, 0) + 8 * i1)
             origin = at(source, index if mode == _GATHER else i1, i2, i3)
             to = at(out, index if mode == _SCATTER else i1, i2, i3)
@@ -73,7 +73,9 @@ def copier(old: Type, new: Type) -> Body:
             elif by_elements:
                 for i in range(start, end):
                     convert_one(old, new, origin + i * source.nb[0], to + i * out.nb[0])
-            position, row, start = position + end - start, row + 1, 0
+            position, row, start, i1 = position + end - start, row + 1, 0, i1 + 1
+            if i1 == shape.ne[1]:  # dividing for every row would cost more than copying a short one
+                i1, i2, i3 = row_of(shape, row)
 
     return run
 
@@ -121,6 +123,8 @@ def copy(plan: Plan, source: Tensor, out: Tensor) -> None:
     ne, old_nb, new_nb = list(source.ne), list(source.nb), list(out.nb)
     for _ in range(3):
         n, old, new = ne[0], source.type, out.type
+        if n == 1:  # a column becomes one strided row
+            old_nb[0], new_nb[0] = old_nb[1], new_nb[1]
         if ne[1] != 1 and (old_nb[1], new_nb[1]) != (n // old.block_size * old_nb[0], n // new.block_size * new_nb[0]):
             break
         ne, old_nb, new_nb = [n * ne[1], *ne[2:], 1], [old_nb[0], *old_nb[2:], 0], [new_nb[0], *new_nb[2:], 0]
