@@ -9,24 +9,23 @@ from pyggml.cpu.kernels.formats import FORMATS
 from pyggml.cpu.kernels.formats.block import Block, Format
 from pyggml.cpu.kernels.panels import PANEL
 from pyggml.cpu.kernels.values import ELEMENTS, decoded
-from pyggml.cpu.simd import CACHE_LINE, Vec, dot, f32, fma, helper, inline, peek, splat, stream
+from pyggml.cpu.simd import CACHE_LINE, L2_LEAD, Vec, dot, f32, fma, helper, inline, load, peek, prefetch, splat
 from pyggml.graph.types import Type
 
 Sums = tuple[Vec, ...]  # for each token, a lane for each row of the panel
 Tokens = tuple[int, ...]  # for each token, the address of its activations
 
 
-AHEAD = 4096  # bytes by which the prefetch leads; the hardware's own stops at every page and starts slowly
-
-
-def _lines_ahead(address: int, size: int) -> Iterator[int]:
-    return (address + AHEAD + line for line in range(0, size, CACHE_LINE))
+def _lines(address: int, size: int) -> Iterator[int]:
+    return (address + line for line in range(0, size, CACHE_LINE))
 
 
 def _add_floats(type: Type, sums: Sums, panel: int, column: int, tokens: Tokens) -> Sums:
     size = PANEL * type.type_size
     address = panel + column * size
-    weights = decoded(type, stream(address, ELEMENTS[type], PANEL, _lines_ahead(address, size)))
+    weights = decoded(type, load(address, ELEMENTS[type], PANEL))
+    for line in _lines(address + L2_LEAD, size):  # `stream`'s second prefetch would only slow this loop
+        prefetch(line)
     return tuple(fma(weights, peek(x + 4 * column, f32), so_far) for x, so_far in zip(tokens, sums, strict=True))
 
 
@@ -36,7 +35,7 @@ def group_of(type: Type, panel: int, index: int) -> tuple[Vec, list[Vec]]:
     n_groups = type.block_size // format.group_size
     address, group, share = panel + index // n_groups * block_bytes, index % n_groups, block_bytes // n_groups
     # The groups of a large block jump about in it, so they prefetch the next block instead, each its share in order.
-    upcoming = _lines_ahead(address + block_bytes * (n_groups > 1) + group * share, share)
+    upcoming = _lines(address + block_bytes * (n_groups > 1) + group * share, share)
     quants, scale, offset = format.unpack(Block(address, PANEL, upcoming), group)
     return quants, [scale] if offset is None else [scale, offset]
 

@@ -19,6 +19,7 @@ from pyggml.cpu.simd.floats import (
 from pyggml.cpu.simd.integers import bit_field, dot, look_up
 from pyggml.cpu.simd.memory import (
     CACHE_LINE,
+    L2_LEAD,
     atomic_add,
     atomic_load,
     atomic_store,
@@ -63,10 +64,10 @@ from pyggml.cpu.simd.vector import (
 )
 
 __all__ = [
-    "CACHE_LINE", "LANES", "REGISTERS", "Element", "Vec", "as_vec", "atomic_add", "atomic_load", "atomic_store",
-    "bit_field", "call_address", "clear_bytes", "compare_and_swap", "constant", "copy_bytes", "cos", "dot", "erf",
-    "exp", "f32", "f64", "fma", "fold", "from_bf16", "from_f16", "helper", "i8", "i32", "i64", "inline", "join",
-    "lanes_below", "largest", "load", "log", "look_up", "maximum", "minimum", "nearest", "pause", "peek", "pinned",
-    "prefetch", "saturate", "select", "sigmoid", "sin", "splat", "sqrt", "store", "stream", "tanh", "to_bf16", "to_f16",
-    "total", "totals", "u8", "u16", "u32",
+    "CACHE_LINE", "L2_LEAD", "LANES", "REGISTERS", "Element", "Vec", "as_vec", "atomic_add", "atomic_load",
+    "atomic_store", "bit_field", "call_address", "clear_bytes", "compare_and_swap", "constant", "copy_bytes", "cos",
+    "dot", "erf", "exp", "f32", "f64", "fma", "fold", "from_bf16", "from_f16", "helper", "i8", "i32", "i64", "inline",
+    "join", "lanes_below", "largest", "load", "log", "look_up", "maximum", "minimum", "nearest", "pause", "peek",
+    "pinned", "prefetch", "saturate", "select", "sigmoid", "sin", "splat", "sqrt", "store", "stream", "tanh", "to_bf16",
+    "to_f16", "total", "totals", "u8", "u16", "u32",
 ]  # fmt: skip

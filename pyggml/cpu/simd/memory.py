@@ -13,6 +13,8 @@ from pyggml.cpu.simd.target import IS_ARM, IS_X86
 from pyggml.cpu.simd.vector import Element, Vec, as_vec, boolean, call, constant, i8, i32, i64, join, minimum, suffix
 
 CACHE_LINE = 64
+# Bytes by which `stream` prefetches ahead, into each cache. The hardware's own prefetch stops at every page.
+L2_LEAD, L1_LEAD = 4096, 512
 
 
 def _pointer(address: int, to: ir.Type) -> ir.Value:
@@ -81,20 +83,31 @@ def clear_bytes(address: int, size: int) -> None:
 @inline
 def prefetch(address: int) -> None:
     """Asks for a cache line. Any address is harmless."""
-    read, keep, data = (i32.llvm()(flag) for flag in (0, 3, 1))
-    call("llvm.prefetch.p0", ir.VoidType(), _pointer(address, i8.llvm()), read, keep, data)
+    _prefetch(address, level=1)
+
+
+def _prefetch(address: int, level: int) -> None:
+    read, locality, data = (i32.llvm()(flag) for flag in (0, 4 - level, 1))
+    call("llvm.prefetch.p0", ir.VoidType(), _pointer(address, i8.llvm()), read, locality, data)
+
+
+def _stay_in_order() -> None:
+    """No instruction, but LLVM moves no access to memory past it."""
+    builder().asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
 
 def stream(address: int, element: Element, lanes: int, upcoming: Iterator[int]) -> Vec:
-    """`load`, which after each cache line prefetches the next of the `upcoming` addresses, while there are any.
+    """`load`, which after each cache line prefetches ahead of the next `upcoming` address, while there are any.
 
-    The same prefetches in one burst give a tenth less bandwidth.
+    The prefetches must stay between the loads: in one burst, Zen 4 gives a third of the bandwidth.
     """
     pieces, per_line = [], min(lanes, CACHE_LINE * 8 // element.bits)
     for line in range(lanes // per_line):
         pieces.append(load(address + line * CACHE_LINE, element, per_line))
-        for later in itertools.islice(upcoming, 1):
-            prefetch(later)
+        for place in itertools.islice(upcoming, 1):
+            _prefetch(place + L2_LEAD, level=2)
+            _prefetch(place + L1_LEAD, level=1)
+            _stay_in_order()
     return join(pieces)
 
 

@@ -16,7 +16,7 @@ class Block(NamedTuple):
 
     address: int
     rows: int
-    upcoming: Iterator[int] = iter(())  # addresses to prefetch between the reads
+    upcoming: Iterator[int] = iter(())  # cache lines for `stream` to prefetch ahead of
 
     def field(self, offset: int, element: Element = u8) -> Vec:
         """A unit as one number a row."""
