@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 from pyggml.errors import ModelError
 from pyggml.formats import ModelFiles
 from pyggml.formats.gguf_reader import read_metadata
+from pyggml.formats.locate import Source, locate
 from pyggml.formats.settings import Settings
-from pyggml.formats.sources import Source, locate
 from pyggml.text.escape import MARK, Escaper, keep_marks
 
 if TYPE_CHECKING:
