@@ -19,6 +19,7 @@ import llvmlite
 import llvmlite.binding as llvm
 import platformdirs
 
+from pyggml.cpu.kernel_sources import version_of
 from pyggml.cpu.simd.target import TARGET, TRIPLE, target_machine
 
 Variant = ParamSpec("Variant")
@@ -42,7 +43,8 @@ def kernel(define: Callable[Variant, Body]) -> Callable[Variant, int]:
         symbol = "_".join(re.findall(r"\w+", f"pyggml {define.__name__} {variant}"))
         with _lock:
             if not _engine().get_function_address(symbol):
-                code = _stored(symbol) or _compiled(cast(Callable[..., Body], define)(*variant), symbol)
+                file = cache_folder() / f"{symbol}-{version_of(define.__module__, variant)}"
+                code = _stored(file) or _compiled(cast(Callable[..., Body], define)(*variant), symbol, file)
                 _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
                 _engine().finalize_object()
             return int(_engine().get_function_address(symbol))
@@ -58,28 +60,25 @@ def _engine() -> llvm.ExecutionEngine:
 
 
 @functools.cache
-def _folder() -> Path:
-    """A folder for this target and this version of everything that the code depends on."""
+def cache_folder() -> Path:
+    """A folder for this target and these compilers."""
     key = hashlib.sha256(repr((TRIPLE, TARGET, llvmlite.__version__, importlib.metadata.version("numba"))).encode())
-    package = Path(__file__).parent
-    for source in [*sorted(package.rglob("*.py")), package.parent / "graph/types.py"]:
-        key.update(source.read_bytes())
     root = os.environ.get("PYGGML_CACHE") or platformdirs.user_cache_dir("pyggml")
-    return Path(root, f"{TARGET.name}-{key.hexdigest()[:16]}")
+    return Path(os.path.expanduser(root), f"{TARGET.name}-{key.hexdigest()[:16]}").absolute()
 
 
-def _checksum(symbol: str, code: bytes) -> bytes:
-    return hashlib.sha256(symbol.encode() + code).digest()
+def _checksum(file: Path, code: bytes) -> bytes:
+    return hashlib.sha256(file.name.encode() + code).digest()
 
 
-def _stored(symbol: str) -> bytes | None:
+def _stored(file: Path) -> bytes | None:
     """The cached code, unless it is missing or damaged: LLVM would crash on a file that was cut off."""
     try:
-        content = (_folder() / symbol).read_bytes()
+        content = file.read_bytes()
     except OSError:
         return None
     code = content[_DIGEST_SIZE:]
-    return code if content[:_DIGEST_SIZE] == _checksum(symbol, code) else None
+    return code if content[:_DIGEST_SIZE] == _checksum(file, code) else None
 
 
 @functools.cache
@@ -87,14 +86,14 @@ def _announce() -> None:
     logging.getLogger("pyggml").info("Compiling kernels for this CPU. They are kept for later runs.")
 
 
-def _compiled(body: Body, symbol: str) -> bytes:
+def _compiled(body: Body, symbol: str, file: Path) -> bytes:
     _announce()
     from pyggml.cpu.simd.compiler import compile_kernel
 
     code: bytes = target_machine().emit_object(compile_kernel(body, symbol))
     with contextlib.suppress(OSError):  # without a cache that we can write to, the next process compiles again
-        _folder().mkdir(parents=True, exist_ok=True)
-        draft = _folder() / f"{uuid.uuid4()}.tmp"
-        draft.write_bytes(_checksum(symbol, code) + code)
-        draft.replace(_folder() / symbol)
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        draft = cache_folder() / f"{uuid.uuid4()}.tmp"
+        draft.write_bytes(_checksum(file, code) + code)
+        draft.replace(file)
     return code

@@ -6,7 +6,9 @@ import sys
 
 import pytest
 
-from pyggml import Error
+from pyggml import F32, Q4_0, Q5_K, Error
+from pyggml.cpu.kernel_cache import cache_folder
+from pyggml.cpu.kernel_sources import modules_of
 from pyggml.cpu.simd import store
 from pyggml.cpu.simd.compiler import compile_kernel
 
@@ -44,6 +46,25 @@ def test_a_damaged_cache_costs_only_a_recompile(tmp_path):
 def test_a_cache_that_cannot_be_written_is_no_error(tmp_path):
     (tmp_path / "file").touch()
     assert output(tmp_path / "file" / "cache") == COMPILED
+
+
+def test_a_tilde_in_the_caches_path_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYGGML_CACHE", "~/kernels")
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path / "home"))
+    assert cache_folder.__wrapped__().parent == tmp_path / "home" / "kernels"
+
+
+def test_a_kernel_depends_on_its_formats_and_imports_and_on_no_other_kernel():
+    def files(module, *variant):
+        return {name.removeprefix("pyggml.cpu.") for name in modules_of(f"pyggml.cpu.{module}", variant)}
+
+    used = files("kernels.copies", Q5_K, F32)
+    assert used >= {"kernels.copies", "kernels.formats.q5_k", "kernels.formats.q4_k", "simd.vector", "simd.compiler"}
+    assert not used & {"kernels.formats.q4_0", "kernels.matmul", "plan", "interpreter"}
+    assert "kernels.formats.q4_0" in files("kernels.matmul", (Q4_0, True))
+    assert not [name for name in files("interpreter") if name.startswith("kernels")]
 
 
 def test_an_unknown_instruction_set_is_refused_with_the_choices(tmp_path):
