@@ -7,10 +7,16 @@ from collections.abc import Iterator, Sequence
 
 from pyggml.cpu.plan import Plan
 from pyggml.graph.ops.copies import WRITE_OPS
+from pyggml.graph.ops.recurrent import RECURRENT_OPS
 from pyggml.graph.tensor import Tensor, raw_tensor
 from pyggml.graph.types import F32
 
 _GATED = {"silu": "swiglu", "gelu": "geglu", "relu": "reglu", "gelu_erf": "geglu_erf", "gelu_quick": "geglu_quick"}
+
+
+def overwritten_by(node: Tensor) -> Tensor | None:
+    """The existing memory that a node changes, if any."""
+    return node if node.op in WRITE_OPS else node.src[-3] if node.op in RECURRENT_OPS else None
 
 
 def _fused_op(outer: str, inner: Tensor, other: Tensor) -> str | None:
@@ -29,7 +35,7 @@ def fuse(plan: Plan, nodes: Sequence[Tensor], outputs: Sequence[Tensor]) -> Iter
     """The nodes to run. A fused one is a view of the later node of its pair, and takes that node's place."""
     uses = Counter([source for node in nodes for source in node.src])
     uses.update(outputs)
-    overwritten = {plan.region(node) for node in nodes if node.op in WRITE_OPS}
+    overwritten = set(map(plan.region, filter(None, map(overwritten_by, nodes))))
     replaced: dict[Tensor, Tensor | None] = {}
     for node in nodes:
         if node.op not in ("add", "mul") or node.type is not F32:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from pyggml.cpu.fusion import fuse
-from pyggml.cpu.kernels import attention, copies, custom, elementwise, matmul, ranking, rope, rows
+from pyggml.cpu.fusion import fuse, overwritten_by
+from pyggml.cpu.kernels import attention, copies, custom, elementwise, matmul, ranking, recurrent, rope, rows
 from pyggml.cpu.plan import Plan
-from pyggml.graph.ops.copies import WRITE_OPS
 from pyggml.graph.ops.views import VIEW_OPS
 from pyggml.graph.tensor import Tensor, raw_tensor
 from pyggml.graph.types import BF16, F16, F32
@@ -22,6 +21,7 @@ _LOWERINGS: dict[str, Lowering] = {
     **ranking.OPS,
     **matmul.OPS,
     **attention.OPS,
+    **recurrent.OPS,
     **custom.OPS,
 }
 
@@ -39,6 +39,6 @@ def lower(nodes: Sequence[Tensor], outputs: Sequence[Tensor], n_threads: int) ->
             copies.copy(plan, exact, node)
         else:
             _LOWERINGS[node.op](plan, node)
-        if node.op in WRITE_OPS:
-            plan.wrote(node)
+        if changed := overwritten_by(node):
+            plan.wrote(changed)
     return plan

@@ -119,6 +119,11 @@ def elementwise():
     for name, function in {**unary, "sigmoid": ref.sigmoid, **ref.ACTIVATIONS}.items():
         yield op(name, [Input(ODD, F32, wide)], function)
         yield op(name, [Input((1031,))], function)
+    yield op("softplus", [Input(ODD, F32, wide)], lambda x: np.logaddexp(x, 0))
+    yield op("softplus", [Input(ODD, F32, lambda rng, shape: rng.uniform(-30, -20, shape))], np.exp)
+    yield op(
+        "add_id", [Input((77, 3, 4)), Input((77, 5)), Input((3, 4), I32, below(5))], lambda a, b, i: a + b[0, 0][i]
+    )
     yield op("exp", [Input(ODD)], np.exp)
     yield op("log", [Input(ODD, F32, positive)], np.log)
     yield op("sqrt", [Input(ODD, F32, positive)], np.sqrt)
@@ -218,6 +223,13 @@ def ropes():
                     lambda x, positions, factors=None, rest=rest: ref.rope(x, positions, factors, *rest),
                     ROUNDED_TO[type],
                 )
+    rest = (64, gg.ROPE_TYPE_NEOX, *scalings["yarn"], 32.0, 1.0)
+    yield Case(
+        "rope_ext-untruncated",
+        [Input((64, 3, 5)), Input((5,), I32, below(300))],
+        lambda g, x, positions: g.rope_ext(x, positions, None, *rest, truncate=False),
+        lambda x, positions: ref.rope(x, positions, None, *rest, whole=False),
+    )
 
 
 def soft_maxes():
@@ -271,6 +283,27 @@ def attentions():
         yield Case(f"v_in_k-{n}", [q, k, mask], v_in_k, lambda q, k, mask: ref.attention(q, k, k[..., :64], mask, 0.1))
 
 
+def recurrent():
+    def case(name, inputs, state_size, n_tokens):
+        def build(g, *tensors):
+            states = g.cont(tensors[-3])  # a copy, so that every run starts from the same
+            result = getattr(g, name)(*tensors[:-3], states, *tensors[-2:])
+            return g.concat(g.reshape(result, result.nelements), g.reshape(states, states.nelements), 0)
+
+        slots = Input((n_tokens,), I32, lambda rng, shape: rng.integers(-3, 3, shape).clip(-1))
+        label = "-".join([name, *(str(list(i.ne)) for i in inputs[:3])]).replace(" ", "")
+        return Case(label, [*inputs, Input((state_size, 3)), slots, slots], build, getattr(ref, name))
+
+    for n in (1, 23):
+        for taps, channels in [(4, 300), (1, 7), (9, 64)]:
+            yield case("causal_conv", [Input((channels, n)), Input((taps, channels))], (taps - 1) * channels, n)
+        for d, dv, n_k, n_v in [(64, 64, 2, 2), (13, 45, 2, 6)]:
+            k = Input((d, n_k, n), F32, lambda rng, shape: normal(rng, shape) / shape[3] ** 0.5)
+            g, beta = (Input((n_v, n), F32, lambda rng, shape, sign=sign: sign * rng.random(shape)) for sign in (-1, 1))
+            yield case("delta_rule", [k, k, Input((dv, n_v, n)), g, beta], d * dv * n_v, n)
+    yield op("ssm_conv", [Input((12, 77, 2)), Input((4, 77))], ref.ssm_conv)
+
+
 def fused():
     x, row = Input(ODD), Input((77,))
     for name in ("norm", "rms_norm"):
@@ -293,5 +326,5 @@ def fused():
         )
 
 
-FAMILIES = elementwise, rows, copies, products, ropes, soft_maxes, attentions, fused
+FAMILIES = elementwise, rows, copies, products, ropes, soft_maxes, attentions, recurrent, fused
 CASES = [case for family in FAMILIES for case in family()]

@@ -60,13 +60,16 @@ def set_rows(a, rows, indices):
     return result
 
 
-def rope(x, positions, factors, n_dims, mode, n_ctx_orig, base, scale, yarn, magnitude, beta_fast, beta_slow):
+def rope(
+    x, positions, factors, n_dims, mode, n_ctx_orig, base, scale, yarn, magnitude, beta_fast, beta_slow, whole=True
+):
     pairs = np.arange(n_dims // 2)
     plain = base ** (-2 * pairs / n_dims) / (1 if factors is None else factors.ravel())
     frequencies = plain * scale
     if yarn:
         low, high = (n_dims * np.log(n_ctx_orig / (2 * np.pi * b)) / (2 * np.log(base)) for b in (beta_fast, beta_slow))
-        keep = np.interp(pairs, [max(np.floor(low), 0), min(np.ceil(high), n_dims - 1)], [yarn, 0])
+        low, high = (np.floor(low), np.ceil(high)) if whole else (low, high)
+        keep = np.interp(pairs, [max(low, 0), min(high, n_dims - 1)], [yarn, 0])
         frequencies, magnitude = plain * keep + frequencies * (1 - keep), magnitude * (1 - 0.1 * np.log(scale))
     first, second = (pairs, pairs + n_dims // 2) if mode else (2 * pairs, 2 * pairs + 1)
     turned = (x[..., first] + 1j * x[..., second]) * magnitude * np.exp(1j * positions.reshape(-1, 1, 1) * frequencies)
@@ -96,3 +99,40 @@ def attention(q, k, v, mask, scale, max_bias=0.0, softcap=0.0, sinks=None):
     if softcap:
         scores = softcap * np.tanh(scores / softcap)
     return (soft_max(scores, mask, 1.0, max_bias, sinks) @ per_head(v, q)).swapaxes(1, 2)
+
+
+def recurrence(step, states, reads, writes):
+    """The results of `state, result = step(token, state)`, and the states afterwards, all in one row."""
+    states, results = states[0, 0].copy(), []
+    state = np.zeros(states.shape[1])
+    for token, (read, write) in enumerate(zip(reads.ravel(), writes.ravel(), strict=True)):
+        state, result = step(token, state if read < 0 else states[read].copy())
+        results.append(result.ravel())
+        if write >= 0:
+            states[write] = state.ravel()
+    return np.concatenate([*results, states.ravel()])
+
+
+def causal_conv(x, kernel, *slots):
+    def step(token, state):
+        window = np.vstack([state.reshape(-1, x.shape[3]), x[0, 0, token]])
+        return window[1:], (window * kernel[0, 0].T).sum(0)
+
+    return recurrence(step, *slots)
+
+
+def delta_rule(q, k, v, g, beta, *slots):
+    n_v, dv = v.shape[2:]
+    q, k = (np.tile(x[0], (1, n_v // x.shape[2], 1)) for x in (q, k))
+
+    def step(t, state):
+        state = state.reshape(n_v, -1, dv) * np.exp(g[0, 0, t, :, None, None])
+        change = beta[0, 0, t, :, None] * (v[0, t] - np.einsum("hk,hkv->hv", k[t], state))
+        state = state + np.einsum("hk,hv->hkv", k[t], change)
+        return state, np.einsum("hk,hkv->hv", q[t], state)
+
+    return recurrence(step, *slots)
+
+
+def ssm_conv(sx, kernel):
+    return np.einsum("sctk,ck->stc", np.lib.stride_tricks.sliding_window_view(sx[0], kernel.shape[3], 2), kernel[0, 0])

@@ -15,6 +15,9 @@ pytestmark = pytest.mark.peer
 
 BEYOND_GGML = (
     "diag_mask_inf",  # which it has dropped
+    "causal_conv",
+    "delta_rule",
+    "rope_ext-untruncated",
     "cast-I32[77,5,3,2]-I64",  # these three abort
     "cast-I64[77,5,3,2]-I32",
     "cast-Q8_0[96,25,3]-F16",
@@ -62,7 +65,7 @@ def test_every_op_is_in_the_table_or_has_a_test_of_its_own():
 
 
 def test_functions_have_ggmls_names_and_parameters():
-    ours_alone = {"constant", "diag_mask_inf", "load", "quantize", "tensor"}
+    ours_alone = {"causal_conv", "constant", "delta_rule", "diag_mask_inf", "load", "quantize", "tensor"}
     renamed = {"mul_mat_id": {"as": "experts"}, "reshape": {"b": "ne"}}
     for name in {name for name in gg.__all__ if name.islower()} - ours_alone:
         theirs = [

@@ -7,12 +7,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from pyggml.cpu import simd
-from pyggml.cpu.arguments import arguments, at, at_repeating, row_of, share
+from pyggml.cpu.arguments import arguments, at, at_repeating, row_of, share, share_rows
 from pyggml.cpu.kernel_cache import Body, kernel
 from pyggml.cpu.kernels.copies import dense, repeated
+from pyggml.cpu.kernels.indices import checked_indices
 from pyggml.cpu.kernels.values import WIDTH, filled, read, write
 from pyggml.cpu.plan import Plan
 from pyggml.cpu.simd import Vec, f32, fma, inline, maximum, minimum, peek, sigmoid
+from pyggml.cpu.simd.floats import polynomial
 from pyggml.graph.tensor import Tensor
 from pyggml.graph.types import F32
 
@@ -25,6 +27,13 @@ def gelu(x: Vec) -> Vec:
     """`(1 + tanh(u)) / 2` is `sigmoid(2u)`."""
     slope = -2 * math.sqrt(2 / math.pi)
     return x / (1.0 + simd.exp(x * fma(x * x, 0.044715 * slope, slope)))
+
+
+def softplus(x: Vec) -> Vec:
+    """`log(1 + t)`, for t = `exp(-|x|)`, is `2 * atanh(t / (2 + t))`, whose series is short."""
+    t = simd.exp(-abs(x))
+    s = t / (2.0 + t)
+    return fma(s, polynomial(s * s, *(2 / power for power in range(15, 0, -2))), maximum(x, 0.0))
 
 
 def swiglu_oai(x: Vec, y: Vec, alpha: Vec, limit: Vec) -> Vec:
@@ -50,6 +59,7 @@ FORMULAS: dict[str, Callable[..., Vec]] = {
     "cos": simd.cos,
     "tanh": simd.tanh,
     "sigmoid": sigmoid,
+    "softplus": softplus,
     "relu": lambda x: maximum(x, 0.0),
     "silu": silu,
     "gelu": gelu,
@@ -104,4 +114,31 @@ def _lower(plan: Plan, node: Tensor) -> None:
     plan.add_split(code, Elementwise(a, b, node, *node.params), -(-count // WIDTH), count * 0.25)
 
 
-OPS = dict.fromkeys(FORMULAS, _lower)
+class AddId(NamedTuple):
+    a: Tensor
+    biases: Tensor
+    ids: Tensor  # I64
+    out: Tensor
+
+
+@kernel
+def add_id() -> Body:
+    def run(address: int, task: int, n_tasks: int, scratch: int) -> None:
+        a, biases, ids, out = arguments(address, AddId)
+        first, last = share_rows(a, task, n_tasks)
+        for row in range(first, last):
+            i1, i2, _ = row_of(a, row)
+            values, bias, length = at(a, i1, i2), at(biases, peek(at(ids) + 8 * row)), a.ne[0]
+            for i in range(0, length, WIDTH):
+                write(F32, at(out, i1, i2), i, read(F32, values, i, length) + read(F32, bias, i, length), length)
+
+    return run
+
+
+def _add_id(plan: Plan, node: Tensor) -> None:
+    a, biases, ids = node.src
+    step = AddId(dense(plan, a), dense(plan, biases), checked_indices(plan, ids, biases.ne[1]), node)
+    plan.add_split(add_id(), step, ids.nelements, node.nelements * 0.25)
+
+
+OPS = {**dict.fromkeys(FORMULAS, _lower), "add_id": _add_id}

@@ -19,6 +19,7 @@ class Check(NamedTuple):
     status: Tensor
     failure: int
     are_wide: int
+    lowest: int
     limit: int
     keep_last: int  # whether an index that comes again in its row becomes -1; that takes `limit` words of scratch
 
@@ -26,7 +27,7 @@ class Check(NamedTuple):
 @kernel
 def check_indices() -> Body:
     def run(address: int, task: int, n_tasks: int, scratch: int) -> None:
-        indices, out, status, failure, are_wide, limit, keep_last = arguments(address, Check)
+        indices, out, status, failure, are_wide, lowest, limit, keep_last = arguments(address, Check)
         first, last = share_rows(indices, task, n_tasks)
         for row in range(first, last):
             i1, i2, i3 = row_of(indices, row)
@@ -34,7 +35,7 @@ def check_indices() -> Body:
             for i in range(indices.ne[0]):
                 place = at(indices, i1, i2, i3) + i * indices.nb[0]
                 index = peek(place) if are_wide else peek(place, i32)
-                if not 0 <= index < limit:
+                if not lowest <= index < limit:
                     store(at(status) + 8, index)
                     store(at(status), failure)
                     return
@@ -48,17 +49,17 @@ def check_indices() -> Body:
     return run
 
 
-def _checked(plan: Plan, indices: Tensor, limit: int, keep_last: bool) -> Tensor:
+def _checked(plan: Plan, indices: Tensor, lowest: int, limit: int, keep_last: bool) -> Tensor:
     op = plan.node.op
     failure = plan.failure(
-        lambda index: ShapeError(f"{op}: {describe(indices)} holds {index}, which is not from 0 to {limit - 1}")
+        lambda index: ShapeError(f"{op}: {describe(indices)} holds {index}, which is not from {lowest} to {limit - 1}")
     )
     out = raw_tensor(I64, indices.ne, "indices")
-    check = Check(indices, out, plan.status, failure, indices.type is I64, limit, keep_last)
+    check = Check(indices, out, plan.status, failure, indices.type is I64, lowest, limit, keep_last)
     plan.add(check_indices(), check, 1, indices.nelements, scratch=8 * limit * keep_last)
     return out
 
 
-def checked_indices(plan: Plan, indices: Tensor, limit: int, *, keep_last: bool = False) -> Tensor:
-    """A contiguous I64 copy of the indices. If one is not under the limit, the run ends with a `ShapeError`."""
-    return plan.shared(_checked, indices, limit, keep_last)
+def checked_indices(plan: Plan, indices: Tensor, limit: int, *, lowest: int = 0, keep_last: bool = False) -> Tensor:
+    """A contiguous I64 copy of the indices. If one is out of range, the run ends with a `ShapeError`."""
+    return plan.shared(_checked, indices, lowest, limit, keep_last)

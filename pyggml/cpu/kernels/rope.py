@@ -53,11 +53,13 @@ def rope_factors() -> Body:
 
 
 def _factors(plan: Plan, rotation: Rotation, neox: bool, positions: Tensor, divisors: Tensor | None = None) -> Tensor:
-    n_dims, n_ctx_orig, base, freq_scale, ext_factor, magnitude, beta_fast, beta_slow = rotation
+    n_dims, n_ctx_orig, base, freq_scale, ext_factor, magnitude, beta_fast, beta_slow, truncate = rotation
     pairs, unscaled = np.arange(n_dims // 2), np.zeros(n_dims // 2)
     if ext_factor:  # YaRN: pairs that turn `beta_fast` times in the original context keep their speed; a ramp follows
         fast, slow = (n_dims * math.log(n_ctx_orig / (b * 2 * math.pi), base) / 2 for b in (beta_fast, beta_slow))
-        low, high = max(0, math.floor(fast)), min(n_dims - 1, math.ceil(slow))
+        if truncate:
+            fast, slow = math.floor(fast), math.ceil(slow)
+        low, high = max(0, fast), min(n_dims - 1, slow)
         unscaled += ext_factor * (1 - np.clip((pairs - low) / max(0.001, high - low), 0, 1))
         magnitude *= 1 + 0.1 * math.log(1 / freq_scale)
     frequencies = base ** (-2.0 * pairs / n_dims) * (freq_scale * (1 - unscaled) + unscaled)

@@ -77,7 +77,7 @@ def saturate(values: Vec, element: Element) -> Vec:
     return Vec(call(name, element.llvm(values.lanes), values.value), element)
 
 
-def _polynomial(x: Vec, *coefficients: float) -> Vec:
+def polynomial(x: Vec, *coefficients: float) -> Vec:
     """The coefficients start at the highest power."""
     result = as_vec(coefficients[0])
     for coefficient in coefficients[1:]:
@@ -93,7 +93,7 @@ def exp(x: Vec) -> Vec:
     rounded = fma(x, 1 / math.log(2), _ROUNDER + 126)
     n = rounded - (_ROUNDER + 126)
     r = fma(n, 2.12194440e-4, fma(n, -0.693359375, x))  # ln(2) in two parts, the first with an exact product
-    twice = _polynomial(r, *(2 / math.factorial(power) for power in range(6, -1, -1)))
+    twice = polynomial(r, *(2 / math.factorial(power) for power in range(6, -1, -1)))
     return twice * (rounded.view(i32) << 23).view(f32)
 
 
@@ -105,7 +105,7 @@ def sigmoid(x: Vec) -> Vec:
 @inline
 def tanh(x: Vec) -> Vec:
     """The hyperbolic tangent. Near zero it takes the series, as the subtraction would lose every digit."""
-    series = x * _polynomial(x * x, 62 / 2835, -17 / 315, 2 / 15, -1 / 3, 1.0)
+    series = x * polynomial(x * x, 62 / 2835, -17 / 315, 2 / 15, -1 / 3, 1.0)
     return select(abs(x) < 0.3, series, 1.0 - 2.0 / (exp(x + x) + 1.0))
 
 

@@ -32,6 +32,7 @@ from pyggml.graph.ops.custom import N_TASKS_MAX, custom_4d, map_custom1, map_cus
 from pyggml.graph.ops.elementwise import (
     abs,
     add,
+    add_id,
     clamp,
     cos,
     div,
@@ -60,6 +61,7 @@ from pyggml.graph.ops.elementwise import (
     sigmoid,
     silu,
     sin,
+    softplus,
     sqr,
     sqrt,
     sub,
@@ -70,6 +72,7 @@ from pyggml.graph.ops.elementwise import (
     tanh,
 )
 from pyggml.graph.ops.matmul import mul_mat, mul_mat_id
+from pyggml.graph.ops.recurrent import causal_conv, delta_rule, ssm_conv
 from pyggml.graph.ops.rows import (
     SORT_ORDER_ASC,
     SORT_ORDER_DESC,
@@ -105,10 +108,12 @@ __all__ = [
     "SORT_ORDER_DESC",
     "abs",
     "add",
+    "add_id",
     "arange",
     "argmax",
     "argsort",
     "cast",
+    "causal_conv",
     "clamp",
     "concat",
     "cont",
@@ -119,6 +124,7 @@ __all__ = [
     "cos",
     "cpy",
     "custom_4d",
+    "delta_rule",
     "diag_mask_inf",
     "div",
     "exp",
@@ -173,8 +179,10 @@ __all__ = [
     "soft_max",
     "soft_max_add_sinks",
     "soft_max_ext",
+    "softplus",
     "sqr",
     "sqrt",
+    "ssm_conv",
     "sub",
     "sum",
     "sum_rows",

@@ -25,6 +25,7 @@ class Rotation(NamedTuple):
     attn_factor: float
     beta_fast: float
     beta_slow: float
+    truncate: bool
 
 
 class Scoring(NamedTuple):
@@ -54,12 +55,15 @@ def rope_ext(
     attn_factor: float = 1.0,
     beta_fast: float = 32.0,
     beta_slow: float = 1.0,
+    *,
+    truncate: bool = True,
 ) -> Tensor:
     """Rotates pairs of the first `n_dims` values of `a` `[head_dim, n_head, n_tokens]` by positions `b` `[n_tokens]`.
 
     A pair is two neighbours, or with `ROPE_TYPE_NEOX` two values `n_dims / 2` apart. Pair i turns by
     `position * freq_scale * freq_base ** (-2i / n_dims) / c[i]`. An `ext_factor` of 1 turns on YaRN, which leaves
-    the fast pairs unscaled and multiplies `attn_factor` by `1 + 0.1 * ln(1 / freq_scale)`.
+    the fast pairs unscaled and multiplies `attn_factor` by `1 + 0.1 * ln(1 / freq_scale)`. The ends of its
+    ramp are rounded outward to whole pairs, unless `truncate` is false.
     """
     check_types("rope", FLOATS, a)
     check_types("rope", (I32,), b)
@@ -79,7 +83,7 @@ def rope_ext(
         if c.ne[0] < n_dims // 2 or not c.nelements:
             raise mismatch("rope", f"{n_dims // 2} frequency factors are needed", c)
     scaling = map(float, (freq_base, freq_scale, ext_factor, attn_factor, beta_fast, beta_slow))
-    params = (Rotation(n_dims, operator.index(n_ctx_orig), *scaling), mode == ROPE_TYPE_NEOX)
+    params = (Rotation._make((n_dims, operator.index(n_ctx_orig), *scaling, bool(truncate))), mode == ROPE_TYPE_NEOX)
     return raw_tensor(a.type, a.ne, "rope", (a, b) if c is None else (a, b, c), params)
 
 

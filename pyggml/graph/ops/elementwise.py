@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pyggml.graph.tensor import Tensor, check_types, mismatch, raw_tensor, repeats
-from pyggml.graph.types import FLOATS
+from pyggml.graph.types import FLOATS, I32
 
 
 def _unary(op: str, a: Tensor, *params: float) -> Tensor:
@@ -39,6 +39,19 @@ def _halves(op: str, a: Tensor) -> tuple[Tensor, Tensor]:
 def add(a: Tensor, b: Tensor) -> Tensor:
     """`a + b`, with `b` repeated to the shape of `a`."""
     return _binary("add", a, b)
+
+
+def add_id(a: Tensor, b: Tensor, ids: Tensor) -> Tensor:
+    """Each row of `a` `[n, n_used, n_tokens]` plus the row of `b` `[n, n_expert]` that I32 `ids` names; same shape.
+
+    `ids` is `[n_used, n_tokens]`, as in `mul_mat_id`, whose experts get their biases this way.
+    """
+    check_types("add_id", FLOATS, a, b)
+    check_types("add_id", (I32,), ids)
+    if b.ne != (a.ne[0], b.ne[1], 1, 1) or a.ne[3] != 1 or ids.ne != (*a.ne[1:], 1):
+        problem = "rows [n, n_used, n_tokens] need biases [n, n_expert] and ids [n_used, n_tokens]"
+        raise mismatch("add_id", problem, a, b, ids)
+    return raw_tensor(a.type, a.ne, "add_id", (a, b, ids))
 
 
 def sub(a: Tensor, b: Tensor) -> Tensor:
@@ -119,6 +132,11 @@ def tanh(a: Tensor) -> Tensor:
 def sigmoid(a: Tensor) -> Tensor:
     """`1 / (1 + exp(-x))` for each element; same shape."""
     return _unary("sigmoid", a)
+
+
+def softplus(a: Tensor) -> Tensor:
+    """`log(1 + exp(x))` for each element; same shape."""
+    return _unary("softplus", a)
 
 
 def relu(a: Tensor) -> Tensor:

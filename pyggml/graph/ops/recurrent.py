@@ -1,0 +1,73 @@
+"""Ops that carry a state from token to token. It lies in a slot, a row of `states`, which they change in place."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from pyggml.graph.leaves import new_tensor, tensor
+from pyggml.graph.ops.copies import cont_2d
+from pyggml.graph.tensor import Tensor, check_types, check_writable, mismatch, raw_tensor, repeats
+from pyggml.graph.types import F32, FLOATS, I32
+
+RECURRENT_OPS = frozenset({"causal_conv", "delta_rule"})  # their sources end with states, reads and writes
+NO_SLOT = -1
+
+
+def _check_slots(op: str, size: int, n_tokens: int, states: Tensor, reads: Tensor, writes: Tensor) -> None:
+    check_types(op, (F32,), states)
+    check_types(op, (I32,), reads, writes)
+    if states.ne != (size, states.ne[1], 1, 1):
+        raise mismatch(op, f"the states must be [{size}, n_slots]", states)
+    if not reads.ne == writes.ne == (n_tokens, 1, 1, 1):
+        raise mismatch(op, f"reads and writes must be [{n_tokens}], a slot or -1 for each token", reads, writes)
+    check_writable(op, states)
+
+
+def causal_conv(x: Tensor, kernel: Tensor, states: Tensor, reads: Tensor, writes: Tensor) -> Tensor:
+    """Each channel of `x` `[channels, n_tokens]` convolved along the tokens with `kernel` `[taps, channels]`.
+
+    The last tap meets the token itself. The result is F32, in the shape of `x`. A state is the last inputs,
+    `[channels, taps - 1]` with the oldest first, as one row of F32 `states` `[channels * (taps - 1), n_slots]`.
+    Before token t it is loaded from slot `reads[t]`, and after it stored in slot `writes[t]`; both are I32
+    `[n_tokens]`. A read of -1 carries on from the token before, or from zeros, and a write of -1 stores nothing.
+    """
+    check_types("causal_conv", FLOATS, x, kernel)
+    (channels, n_tokens, *rest), taps = x.ne, kernel.ne[0]
+    if rest != [1, 1] or kernel.ne[1:] != (channels, 1, 1) or not taps:
+        raise mismatch("causal_conv", "values [channels, n_tokens] need a kernel [taps, channels]", x, kernel)
+    _check_slots("causal_conv", channels * (taps - 1), n_tokens, states, reads, writes)
+    return raw_tensor(F32, x.ne, "causal_conv", (x, kernel, states, reads, writes))
+
+
+def delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, states: Tensor, reads: Tensor, writes: Tensor
+) -> Tensor:
+    """The gated delta rule. For each token and head, `S *= exp(g); S += outer(k, beta * (v - k @ S))` gives `q @ S`.
+
+    `q` and `k` `[d, n_k, n_tokens]`, `v` `[dv, n_v, n_tokens]`, and `g` and `beta` `[n_v, n_tokens]` give F32 in the
+    shape of `v`. Head j of `v` uses head `j % n_k` of `q` and `k`. A state is `[dv, d, n_v]`, as one row of F32
+    `states` `[dv * d * n_v, n_slots]`. `reads` and `writes` are as in `causal_conv`.
+    """
+    check_types("delta_rule", FLOATS, q, k, v, g, beta)
+    dv, n_v, n_tokens, n_batches = v.ne
+    if q.ne != k.ne or k.ne[2:] != (n_tokens, 1) or n_batches != 1 or not repeats(k.ne[1:2], (n_v,)):
+        problem = "q and k [d, n_k, n_tokens] need v [dv, n_v, n_tokens], where n_k divides n_v"
+        raise mismatch("delta_rule", problem, q, k, v)
+    if not g.ne == beta.ne == (n_v, n_tokens, 1, 1):
+        raise mismatch("delta_rule", f"g and beta must be [{n_v}, {n_tokens}], a number for each head of v", g, beta)
+    _check_slots("delta_rule", dv * k.ne[0] * n_v, n_tokens, states, reads, writes)
+    return raw_tensor(F32, v.ne, "delta_rule", (q, k, v, g, beta, states, reads, writes))
+
+
+def ssm_conv(sx: Tensor, c: Tensor) -> Tensor:
+    """ggml's form of `causal_conv`, whose caller puts the past inputs before the new ones.
+
+    `sx` `[taps - 1 + n_tokens, channels, n_seqs]` and `c` `[taps, channels]` give F32 `[channels, n_tokens, n_seqs]`.
+    """
+    check_types("ssm_conv", FLOATS, sx, c)
+    (length, channels, n_seqs, n_batches), n_past = sx.ne, c.ne[0] - 1
+    if c.ne[1:] != (channels, 1, 1) or n_batches != 1 or not 0 <= n_past <= length:
+        raise mismatch("ssm_conv", "[taps - 1 + n_tokens, channels, n_seqs] needs a kernel [taps, channels]", sx, c)
+    x, no_slots = cont_2d(sx.transpose(), channels, length * n_seqs), tensor(np.full(length * n_seqs, NO_SLOT, "i4"))
+    y = causal_conv(x, c, new_tensor(F32, channels * n_past, 0), no_slots, no_slots)
+    return y.view_3d(channels, length - n_past, n_seqs, y.nb[1], length * y.nb[1], n_past * y.nb[1]).cont()

@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+
+import pyggml as gg
+
+N_TOKENS, D, HEADS = 9, 32, 2
+RNG = np.random.default_rng(0)
+Q, K, V = RNG.standard_normal((3, N_TOKENS, HEADS, D), np.float32) / 6
+G, BETA = -RNG.random((N_TOKENS, HEADS), np.float32), RNG.random((N_TOKENS, HEADS), np.float32)
+TAPS = RNG.standard_normal((HEADS * D, 4), np.float32)
+
+
+def conv(tokens, *slots):
+    return gg.causal_conv(gg.tensor(V[tokens].reshape(-1, HEADS * D)), gg.tensor(TAPS), *slots)
+
+
+def delta(tokens, *slots):
+    return gg.delta_rule(*(gg.tensor(x[tokens]) for x in (Q, K, V, G, BETA)), *slots)
+
+
+both = pytest.mark.parametrize(("op", "size"), [(conv, 3 * HEADS * D), (delta, HEADS * D * D)])
+
+
+def run(op, states, start, end):
+    """Takes slot 1 through those tokens."""
+    carry_on = [-1] * (end - start - 1)
+    slots = gg.tensor(states), gg.tensor([1, *carry_on]), gg.tensor([*carry_on, 1])
+    return op(slice(start, end), *slots).numpy().reshape(end - start, -1)
+
+
+@both
+def test_results_do_not_depend_on_how_tokens_are_cut_into_calls(op, size):
+    whole, pieces = np.ones((2, 2, size), np.float32)
+    got = np.vstack([run(op, pieces, *cut) for cut in [(0, 1), (1, 2), (2, 7), (7, 9)]])
+    np.testing.assert_array_equal(got, run(op, whole, 0, 9))
+    np.testing.assert_array_equal(pieces, whole)
+    assert (whole[0] == 1).all()
+    assert (whole[1] != 1).all()
+
+
+@both
+def test_states_with_gaps_change_in_place(op, size):
+    plain, spread = np.ones((2, size), np.float32), np.ones((2, 2 * size), np.float32)
+    np.testing.assert_array_equal(run(op, spread[:, ::2], 0, 9), run(op, plain, 0, 9))
+    np.testing.assert_array_equal(spread[:, ::2], plain)
+    assert (spread[:, 1::2] == 1).all()
+
+
+@both
+@pytest.mark.parametrize(("read", "write"), [(2, 0), (0, 2), (-2, 0)])
+def test_a_slot_out_of_range_raises_and_changes_nothing(op, size, read, write):
+    states = np.ones((2, size), np.float32)
+    with pytest.raises(gg.ShapeError, match=r"holds -?2, which is not from -1 to 1"):
+        op(slice(2), gg.tensor(states), gg.tensor([0, read]), gg.tensor([0, write])).numpy()
+    assert (states == 1).all()
+
+
+@both
+def test_a_read_of_the_states_sees_them_as_they_are_at_its_place_in_the_graph(op, size):
+    array = np.ones((1, size), np.float32)
+    states, slot = gg.tensor(array), gg.tensor([0])
+    before = gg.relu(states)
+    changed = gg.sum(op(slice(1), states, slot, slot))
+    product, after = before * gg.repeat(changed, states), states.cont()  # fused, the relu would run too late
+    graph = gg.Graph(product, changed, after).compute()
+    assert (graph[product] == graph[changed]).all()
+    np.testing.assert_array_equal(graph[after], array[0])
