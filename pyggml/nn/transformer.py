@@ -25,6 +25,9 @@ class Block(Protocol):
 class Transformer(ABC):
     """An architecture. A subclass supplies `block`, and overrides whichever other step differs."""
 
+    max_positions: int | None = None  # a hard limit, where positions are learned
+    variant = ""  # tells apart, in saved states, the networks that `for_context` gives
+
     def __init__(self, weights: Weights) -> None:
         self.n_embd = weights.size("embedding_length")
         self.n_vocab = weights.size("vocab_size", weights.ne("token_embd.weight")[1])
@@ -45,6 +48,10 @@ class Transformer(ABC):
     def final_norm(self, weights: Weights) -> Callable[[Tensor], Tensor]:
         """Makes the norm that follows the last block."""
         return RMSNorm(weights, "output_norm", self.n_embd)
+
+    def for_context(self, n_ctx: int) -> Transformer:
+        """The network for a context of so many cells: this one, unless the arithmetic depends on that size."""
+        return self
 
     def embed(self, tokens: Tensor) -> Tensor:
         """Token ids `[n_tokens]` as the first block receives them, `[n_embd, n_tokens]`."""
