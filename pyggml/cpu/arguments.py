@@ -1,20 +1,21 @@
 """How a kernel gets its arguments.
 
 Each kernel declares them as a NamedTuple of tensors, ints and floats. The planner fills one in, `Program` writes it
-out as 64-bit words, and the kernel reads it back with `arguments`. A kernel writes only to the tensors whose field
-names start with "out". In a kernel a tensor has just `ne`, `nb` and, through `at`, its address.
+out as 64-bit words, and the kernel reads it back with `arguments`. A kernel writes only to the tensors that it
+declares as `Written`. In a kernel a tensor has just `ne`, `nb` and, through `at`, its address.
 """
 
 from __future__ import annotations
 
 import functools
 import typing
-from typing import Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 from pyggml.cpu.simd import f32, f64, inline, minimum, peek
 from pyggml.graph.tensor import Four, Tensor
 
 Arguments = TypeVar("Arguments", bound=tuple[Any, ...])
+Written = Annotated[Tensor, "written"]  # a field that the kernel writes to, and may read too
 
 
 class Operand(NamedTuple):

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import typing
 from collections import defaultdict
 from collections.abc import Iterable
 
-from pyggml.cpu.arguments import field_types
+from pyggml.cpu.arguments import Written
 from pyggml.cpu.plan import Plan, Step
 from pyggml.graph.storage import ALIGNMENT
 from pyggml.graph.tensor import Tensor
@@ -18,8 +19,8 @@ MAX_OVERTAKE = 8
 @functools.cache
 def tensor_fields(declaration: type) -> list[tuple[int, bool]]:
     """The index of each tensor among a kernel's arguments, and whether the kernel writes to it."""
-    fields = enumerate(field_types(declaration).items())
-    return [(index, name.startswith("out")) for index, (name, kind) in fields if kind is Tensor]
+    fields = enumerate(typing.get_type_hints(declaration, include_extras=True).items())
+    return [(i, kind is Written or name.startswith("out")) for i, (name, kind) in fields if kind in (Tensor, Written)]
 
 
 def levels_of(plan: Plan) -> list[list[Step]]:
