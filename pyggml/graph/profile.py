@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
 from pyggml.graph.printing import columns, shown_name, type_and_sizes, value_bytes
 from pyggml.graph.tensor import Tensor
@@ -14,9 +15,9 @@ N_SLOWEST = 15  # nodes that are printed
 
 @dataclass(frozen=True)
 class Timing:
-    """The cost of one node, or of all the nodes with one op."""
+    """The cost of one node, of all the nodes with one op, or of a part of the graph."""
 
-    op: str  # a product's also names the type of its weights
+    op: str  # a product's also names the type of its weights; a part has the name of its last tensor
     nodes: tuple[Tensor, ...]
     seconds: float
     bytes: int  # the operands and the result, each counted once
@@ -36,6 +37,7 @@ class Timing:
 class Profile:
     """What `Graph.profile` measured: `by_node` in the order of the run, `by_op` slowest first, and all the `seconds`.
 
+    In a model's graph, `by_layer[i]` is what leads from layer i's input to `l_out-i`.
     Views cost nothing and are left out. A fused pair of nodes counts as one.
     """
 
@@ -45,8 +47,28 @@ class Profile:
         groups = defaultdict(list)
         for timing in self.by_node:
             groups[timing.op].append(timing)
-        self.by_op = sorted(map(_total, groups.values()), key=lambda timing: -timing.seconds)
+        self.by_op = sorted(map(_total, groups, groups.values()), key=lambda timing: -timing.seconds)
         self._numbers = numbers
+        self._model_parts = self.parts("inp_embd", "l_out-*")
+        self.by_layer = [part for part in self._model_parts if part.op.startswith("l_out-")]
+
+    def parts(self, *patterns: str) -> list[Timing]:
+        """The graph cut after each tensor whose name fits a shell pattern. What follows the last is "the rest"."""
+        ends = [node for node in self._numbers if node.name and any(fnmatchcase(node.name, p) for p in patterns)]
+        part_of: dict[Tensor, int] = {}
+        n_passed = 0
+        for node in self._numbers:
+            if n_passed < len(ends):
+                part_of[node] = n_passed
+                n_passed += node is ends[n_passed]
+            else:  # a write that no output depends on comes late, but belongs with its sources
+                parts = [(part_of[source], source) for source in node.src]
+                part_of[node] = max((n + (n < len(ends) and source is ends[n]) for n, source in parts), default=0)
+        names = [*(end.name for end in ends), "the rest"]
+        groups: dict[str, list[Timing]] = {name: [] for name in names}
+        for timing in self.by_node:
+            groups[names[part_of[timing.nodes[0]]]].append(timing)
+        return [_total(name, timings) for name, timings in groups.items() if timings]
 
     def __repr__(self) -> str:
         figures = ["ms", "%", "GB/s", "Gop/s"]
@@ -61,6 +83,9 @@ class Profile:
             columns("><<<>>>>", [["node", "op", "name", "result", *figures], *nodes]),
             f"{1e3 * self.seconds:.3f} ms in {len(self.by_node)} nodes, of which the slowest {len(nodes)} are shown",
         ]
+        if self.by_layer:
+            parts = [[repr(part.op)[1:-1], len(part.nodes), *self._figures(part)] for part in self._model_parts]
+            tables.insert(1, columns("<>>>>>", [["up to", "nodes", *figures], *parts]))
         return "\n\n".join(tables)
 
     def _figures(self, timing: Timing) -> list[str]:
@@ -78,10 +103,10 @@ def _label(node: Tensor) -> str:
     return f"{node.op} {node.src[0].type}" if node.op in ("mul_mat", "mul_mat_id") else node.op
 
 
-def _total(timings: list[Timing]) -> Timing:
+def _total(op: str, timings: list[Timing]) -> Timing:
     nodes = tuple(timing.nodes[0] for timing in timings)
     seconds = sum(timing.seconds for timing in timings)
-    return Timing(timings[0].op, nodes, seconds, sum(t.bytes for t in timings), sum(t.operations for t in timings))
+    return Timing(op, nodes, seconds, sum(t.bytes for t in timings), sum(t.operations for t in timings))
 
 
 def _work(node: Tensor) -> tuple[int, int]:
