@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from pyggml.cpu.kernels.panels import pack
 from pyggml.cpu.lowering import lower
 from pyggml.cpu.plan import Plan
 from pyggml.cpu.program import Program
-from pyggml.graph.storage import ALIGNMENT, HUGE_PAGE, Arena, Bytes, Storage, allocate
+from pyggml.graph.storage import ALIGNMENT, HUGE_PAGE, Arena, Bytes, Storage, allocate, packing_watchers
 from pyggml.graph.tensor import Tensor, raw_tensor
+
+PACKING_BATCHES = 32  # a batch is in memory twice, so loading takes about 3% more than the weights
 
 _packing = threading.RLock()
 if hasattr(os, "register_at_fork"):
@@ -35,21 +37,53 @@ def _pack_weights(plan: Plan) -> None:
         if storage.packed is None:
             starts[storage] = size
             size += -(-panels.nbytes // ALIGNMENT) * ALIGNMENT
-    block = allocate(size, huge_pages=size >= HUGE_PAGE)
-    # Largest first: a weight is in memory twice while it is packed, which matters least while the block is empty.
-    for storage in sorted(plan.to_pack, key=lambda storage: -storage.size):
-        weights, panels = plan.to_pack[storage]
-        if storage.packed is None:
-            panels.storage = _holding(block[starts[storage] : starts[storage] + panels.nbytes])
-            source = raw_tensor(weights.type, weights.ne)
-            source.storage = _holding(storage.read())
-            packing = Plan((), plan.n_threads)
-            packing.node = weights
-            pack(packing, source, panels)
-            Program(packing, (), Arena()).run()
-            storage.packed = panels.storage
         else:
             panels.storage = storage.packed
+    if not starts:
+        return
+    block = allocate(size, huge_pages=size >= HUGE_PAGE)
+    for storage, start in starts.items():
+        panels = plan.to_pack[storage][1]
+        panels.storage = _holding(block[start : start + panels.nbytes])
+    done, total = 0, sum(storage.size for storage in starts)
+    try:
+        for batch in _batches(starts, total // PACKING_BATCHES):
+            _report(done, total)
+            _pack_together({storage: plan.to_pack[storage] for storage in batch}, plan.n_threads)
+            done += sum(storage.size for storage in batch)
+    finally:
+        _report(total, total)
+
+
+def _batches(storages: Iterable[Storage], limit: int) -> Iterator[list[Storage]]:
+    """Largest first: a weight is in memory twice while it is packed, which matters least while the block is empty."""
+    batch: list[Storage] = []
+    size = 0
+    for storage in sorted(storages, key=lambda storage: -storage.size):
+        if batch and size + storage.size > limit:
+            yield batch
+            batch, size = [], 0
+        batch.append(storage)
+        size += storage.size
+    yield batch
+
+
+def _pack_together(batch: dict[Storage, tuple[Tensor, Tensor]], n_threads: int) -> None:
+    """The weights are independent, so all threads work on all of them in one level."""
+    packing = Plan((), n_threads)
+    for storage, (weights, panels) in batch.items():
+        source = raw_tensor(weights.type, weights.ne)
+        source.storage = _holding(storage.read())
+        packing.node = weights
+        pack(packing, source, panels)
+    Program(packing, (), Arena()).run()
+    for storage, (_, panels) in batch.items():
+        storage.packed = panels.storage
+
+
+def _report(done: int, total: int) -> None:
+    for watcher in list(packing_watchers):
+        watcher(done, total)
 
 
 def _holding(memory: Bytes) -> Storage:
