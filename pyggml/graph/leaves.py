@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pyggml.errors import ShapeError
 from pyggml.graph.storage import Bytes, Storage, allocate
-from pyggml.graph.tensor import Tensor, raw_tensor, sizes
+from pyggml.graph.tensor import Tensor, in_range, raw_tensor, sizes
 from pyggml.graph.types import BF16, ENCODABLE, F16, F32, I32, I64, Type, as_type
 
 _ARRAY_TYPES = {type.dtype: type for type in (F32, F16, I32, I64)}
@@ -23,13 +24,23 @@ def floats(values: ArrayLike) -> NDArray[np.float32]:
     return np.asarray(array, np.float32, order="C")
 
 
+def _from_numbers(values: ArrayLike) -> NDArray[Any]:
+    array = np.asarray(values)
+    if array.dtype.kind not in "biu":
+        return floats(values).copy()
+    if not in_range(array, I32):
+        span = f"{array.min()} to {array.max()}"
+        raise ShapeError(f"tensor: integers from {span} are out of range for I32; pass an array of int64 or float32")
+    return array.astype(np.int32, order="C")
+
+
 def tensor(array: ArrayLike, *, name: str = "") -> Tensor:
     """A leaf that shares the memory of a float32, float16, bfloat16, int32 or int64 array; `ne` is its shape reversed.
 
     Python numbers and lists of them become F32 or I32.
     """
     if not isinstance(array, np.ndarray):
-        array = np.array(array, np.int32) if np.asarray(array).dtype.kind in "biu" else floats(array).copy()
+        array = _from_numbers(array)
     array = np.atleast_1d(np.asarray(array))
     type = _ARRAY_TYPES.get(array.dtype) or (BF16 if array.dtype == BF16.dtype else None)
     if type is None:

@@ -111,7 +111,7 @@ class Tensor(_Fields):
             raise ShapeError(f"set: an array of {array.dtype} does not fit {describe(self)}; convert it with astype")
         if self.type.is_quantized:
             array = leaves.quantize(array, self.type).memory.reshape(elements(self, memory).shape)
-        elif self.type.dtype.kind == "i" and not np.array_equal(array, array.astype(self.type.dtype)):
+        elif not in_range(array, self.type):
             raise ShapeError(f"set: the values are out of range for {describe(self)}")
         elements(self, memory)[...] = array
 
@@ -132,6 +132,10 @@ class Tensor(_Fields):
 
     def __repr__(self) -> str:
         return printing.tensor_text(self)
+
+    def __getitem__(self, key: slicing.Index | tuple[slicing.Index, ...]) -> Tensor:
+        """A view, indexed as a NumPy array of this `shape` is: by integers, forward slices, `...` and None."""
+        return slicing.sliced(self, key)
 
     def byte_offsets(self) -> NDArray[np.int64]:
         """Where each element, or each block of a block format, lies in the memory of `base`. It has this `shape`."""
@@ -258,6 +262,14 @@ def check_types(op: str, allowed: tuple[Type, ...], *operands: Tensor) -> None:
             raise mismatch(op, f"the type must be one of {', '.join(map(str, allowed))} (see cast)", operand)
 
 
+def in_range(values: NDArray[Any], type: Type) -> bool:
+    """Whether none of the values would wrap around in an integer type. NumPy's own conversions do not tell."""
+    if type.dtype.kind != "i" or not values.size:
+        return True
+    limits = np.iinfo(type.dtype)
+    return limits.min <= int(values.min()) and int(values.max()) <= limits.max
+
+
 def check_writable(op: str, tensor: Tensor) -> None:
     """The tensor must not lie in a weight or in a read-only array."""
     storage = (tensor.base or tensor).storage
@@ -306,4 +318,4 @@ def elements(tensor: Tensor, memory: Bytes) -> NDArray[Any]:
 
 
 # Tensor's methods are shorthands for these modules, which in turn need the class.
-from pyggml.graph import graph, leaves, ops, printing  # noqa: E402
+from pyggml.graph import graph, leaves, ops, printing, slicing  # noqa: E402

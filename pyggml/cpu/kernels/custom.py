@@ -15,7 +15,7 @@ from pyggml.cpu.plan import Memory, Plan, table
 from pyggml.cpu.simd import call_address, copy_bytes, peek, store
 from pyggml.errors import ShapeError
 from pyggml.graph.ops.custom import N_TASKS_MAX, Custom, Language
-from pyggml.graph.tensor import Tensor, describe, elements, raw_tensor
+from pyggml.graph.tensor import Tensor, describe, elements, in_range, raw_tensor
 from pyggml.graph.types import F32, INTEGERS, Type
 
 _ffi: Any = cffi.FFI()
@@ -70,6 +70,8 @@ def _call_numpy(node: Tensor, out: Tensor, sources: list[Tensor], memory: Memory
     ):
         got = "None" if returned is None else f"{result.dtype} of shape {result.shape}"
         raise ShapeError(f"{describe(node)}: the function must return {dtype} of shape {out.shape}, not {got}")
+    if not in_range(result, out.type):
+        raise ShapeError(f"{describe(node)}: the function returned integers that are out of range for {out.type}")
     elements(out, memory(out))[...] = result.reshape(out.ne[::-1])
 
 

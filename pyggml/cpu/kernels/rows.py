@@ -156,7 +156,7 @@ def soft_max() -> Body:
             slope, sink = peek(at(slopes) + 4 * head, f32), peek(at(sinks) + 4 * head, f32)
             peaks = maximum(filled(LOWEST), sink)
             for i in range(0, length, WIDTH):
-                biased = read(F32, scores, i, length) * scale + read(F32, biases, i, length) * slope
+                biased = masked(read(F32, scores, i, length) * scale, read(F32, biases, i, length), slope)
                 write(F32, results, i, biased, length)
                 peaks = maximum(peaks, select(inside(i, length), biased, LOWEST))
             peak, sums = largest(peaks), filled(0.0)
@@ -169,6 +169,12 @@ def soft_max() -> Body:
                 write(F32, results, i, read(F32, results, i, length) * factor, length)
 
     return run
+
+
+@inline
+def masked(scores: Vec, biases: Vec, slope: Vec) -> Vec:
+    """The scores plus the mask. Where that is -inf so is the result, even for a score of NaN or +inf."""
+    return select(biases.equals(-math.inf), biases, fma(biases, slope, scores))
 
 
 @inline

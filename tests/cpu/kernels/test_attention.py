@@ -10,7 +10,9 @@ def attend(mask, k, v, n_threads=2):
     """Flash attention over random queries, and NumPy's over the cells with NaN taken out."""
     q = np.random.default_rng(1).standard_normal((1, 4, len(mask), 32), np.float32)
     result = gg.flash_attn_ext(gg.tensor(q), gg.tensor(k), gg.tensor(v), gg.tensor(mask.astype(np.float16)), 0.2)
-    want = references.attention(*(np.nan_to_num(a).astype(np.float64) for a in (q, k, v)), mask[None, None], 0.2)
+    want = references.attention(
+        *(np.nan_to_num(a, posinf=0).astype(np.float64) for a in (q, k, v)), mask[None, None], 0.2
+    )
     return gg.Graph(result).compute(n_threads=n_threads)[result], want
 
 
@@ -32,6 +34,24 @@ def test_cells_that_nobody_sees_are_not_read(n_tokens):
     mask, (k, v) = np.zeros((n_tokens, 100)), cache(100)
     mask[:, 3::7], k[:, :, 3::7], v[:, :, 3::7] = -np.inf, np.nan, np.nan
     assert_close(*attend(mask, k, v), 1e-11)
+
+
+@pytest.mark.parametrize("n_tokens", [2, 8, 70])
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.parametrize("in_v", [False, True])
+def test_a_cell_has_no_effect_on_the_tokens_that_it_is_hidden_from(n_tokens, poison, in_v):
+    mask, kv = np.zeros((n_tokens, 100)), cache(100)
+    mask[1:, [5, 99]] = -np.inf
+    clean, _ = attend(mask, *kv)
+    kv[int(in_v), :, :, [5, 99]] = poison
+    got, _ = attend(mask, *kv)
+    np.testing.assert_array_equal(got[1:], clean[1:])
+    assert not np.isfinite(got[0]).any()
+
+
+def test_softmax_ignores_masked_scores():
+    weights = gg.soft_max_ext(gg.tensor([np.nan, 1, np.inf, 1]), gg.tensor([-np.inf, 0, -np.inf, 0]))
+    assert weights.numpy().tolist() == [0, 0.5, 0, 0.5]
 
 
 @pytest.mark.parametrize("n_tokens", [2, 70])

@@ -12,7 +12,7 @@ from pyggml.cpu.arguments import arguments, at, at_most, at_repeating, row_of, s
 from pyggml.cpu.kernel_cache import Body, kernel
 from pyggml.cpu.kernels.attention.many_tokens import fetch_row
 from pyggml.cpu.kernels.attention.visible import CELLS, ELSEWHERE, Lists, cell_at, cell_count
-from pyggml.cpu.kernels.rows import LOWEST, Bias, normalizer
+from pyggml.cpu.kernels.rows import LOWEST, Bias, masked, normalizer
 from pyggml.cpu.kernels.values import WIDTH, filled, read, write
 from pyggml.cpu.plan import Plan
 from pyggml.cpu.simd import (
@@ -187,7 +187,7 @@ def attend_few(k_type: Type, v_type: Type, n_heads: int, ragged: bool) -> Body:
                     scores = summed(sums) * a.scale
                     if a.softcap:
                         scores = tanh(scores * (1.0 / a.softcap)) * a.softcap
-                    scores = fma(biases_at(biases + 4 * cell), slopes, scores)
+                    scores = masked(scores, biases_at(biases + 4 * cell), slopes)
                     store(scratch + 4 * CREW * (cell - start), scores)
                     peaks = maximum(peaks, scores)
 

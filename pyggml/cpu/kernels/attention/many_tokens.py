@@ -5,13 +5,14 @@ A task takes one head of a band of tokens. It converts each tile of K and V to f
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from pyggml.cpu.arguments import arguments, at, at_repeating, unravel
 from pyggml.cpu.kernel_cache import Body, kernel
 from pyggml.cpu.kernels.attention.visible import CELLS, ELSEWHERE, Lists, cell_at, cell_count
-from pyggml.cpu.kernels.rows import LOWEST, Bias, normalizer
-from pyggml.cpu.kernels.values import WIDTH, read, write
+from pyggml.cpu.kernels.rows import LOWEST, Bias, masked, normalizer
+from pyggml.cpu.kernels.values import WIDTH, filled, read, write
 from pyggml.cpu.plan import Plan
 from pyggml.cpu.simd import (
     CACHE_LINE,
@@ -29,9 +30,11 @@ from pyggml.cpu.simd import (
     maximum,
     peek,
     prefetch,
+    select,
     splat,
     store,
     tanh,
+    total,
 )
 from pyggml.graph.ops.attention import Scoring
 from pyggml.graph.tensor import Tensor
@@ -91,20 +94,29 @@ def add_outer_product(sums: Sums, numbers: int, stride: int, values: Vec) -> Sum
 
 
 @inline
+def where_visible(biases: Vec, yes: Sums, no: Sums) -> Sums:
+    return tuple(select(biases.equals(-math.inf), hidden, seen) for seen, hidden in zip(yes, no, strict=True))
+
+
+@inline
 def fetch_row(type: Type, row: int, index: int) -> None:
     for line in range(0, WIDTH * type.type_size // type.block_size, CACHE_LINE):
         prefetch(row + index // type.block_size * type.type_size + line)
 
 
 @helper
-def convert_tile(type: Type, source: Tensor, head: int, cells: int, start: int, end: int, to: int, stride: int) -> None:
-    """`head` is the address of the head's first row. The rows are filled up with zeros."""
+def convert_tile(type: Type, source: Tensor, head: int, cells: int, start: int, end: int, to: int, stride: int) -> bool:
+    """`head` is the address of the head's first row. The rows are filled up with zeros. Tells whether all is finite."""
+    zeros = filled(0.0)
     for index in range(start, end):
         row = head + cell_at(cells, index) * source.nb[1]
         later = head + cell_at(cells, min(index + TILE, cell_count(cells) - 1)) * source.nb[1]
         for i in range(0, source.ne[0], WIDTH):
             fetch_row(type, later, i)
-            write(F32, to + (index - start) * stride, i, read(type, row, i, source.ne[0]))
+            values = read(type, row, i, source.ne[0])
+            write(F32, to + (index - start) * stride, i, values)
+            zeros = fma(values, 0.0, zeros)
+    return bool(total(zeros) == 0)
 
 
 @kernel
@@ -136,7 +148,7 @@ def attend_many(k_type: Type, v_type: Type) -> Body:
         peak, weights = maximum(for_each_token(LOWEST), sink), for_each_token(0.0)
         for start in range(0, cell_count(cells), TILE):
             count, old_peak = min(TILE, cell_count(cells) - start), peak
-            convert_tile(k_type, k, at(k, 0, kv_head, kv_batch), cells, start, start + count, keys, k_stride)
+            finite = convert_tile(k_type, k, at(k, 0, kv_head, kv_batch), cells, start, start + count, keys, k_stride)
             for cell in range(0, count, CELLS):
                 sums = no_sums()
                 for i in range(k.ne[0]):
@@ -149,7 +161,7 @@ def attend_many(k_type: Type, v_type: Type) -> Body:
                 score = column(scores + cell * COLUMN)
                 if softcap:
                     score = tanh(score * (1.0 / softcap)) * softcap
-                score = fma(column(biases + (start + cell) * COLUMN), slope, score)
+                score = masked(score, column(biases + (start + cell) * COLUMN), slope)
                 store(scores + cell * COLUMN, score)
                 peak = maximum(peak, score)
             decay = exp(old_peak - peak)  # what has been summed so far was relative to the old peak
@@ -160,13 +172,17 @@ def attend_many(k_type: Type, v_type: Type) -> Body:
                 weights += weight
 
             if v_stride:
-                convert_tile(v_type, v, at(v, 0, kv_head, kv_batch), cells, start, start + count, values, v_stride)
+                finite = convert_tile(
+                    v_type, v, at(v, 0, kv_head, kv_batch), cells, start, start + count, values, v_stride
+                )
             for i in range(0, v.ne[0], CELLS):
                 sums = scaled_columns(results + i * COLUMN, decay)
                 for cell in range(count):
-                    sums = add_outer_product(
+                    grown = add_outer_product(
                         sums, values + cell * value_stride + 4 * i, 4, column(scores + cell * COLUMN)
                     )
+                    # A weight of 0 would not hide a NaN.
+                    sums = grown if finite else where_visible(column(biases + (start + cell) * COLUMN), grown, sums)
                 store_columns(results + i * COLUMN, sums)
 
         store(scores, normalizer(weights, sink, peak))
