@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pyggml.cpu.arguments import arguments, at, at_repeating, row_of, share
+from pyggml.cpu.arguments import Written, arguments, at, at_repeating, row_of, share
 from pyggml.cpu.kernel_cache import Body, kernel
 from pyggml.cpu.kernels.indices import checked_indices
 from pyggml.cpu.kernels.values import ELEMENTS, WIDTH, decoded, encoded, read, write
@@ -25,7 +25,7 @@ _UNIT = 256  # tasks split rows at multiples of this, which every block size div
 
 class Copy(NamedTuple):
     source: Tensor
-    out: Tensor
+    out: Written
     indices: Tensor  # I64, in place of the source's i1 to gather, and of the destination's to scatter; else unused
     mode: int
 

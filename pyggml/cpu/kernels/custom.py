@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import cffi
 import numpy as np
 
-from pyggml.cpu.arguments import arguments, at
+from pyggml.cpu.arguments import Written, arguments, at
 from pyggml.cpu.kernel_cache import Body, kernel
 from pyggml.cpu.kernels.copies import contiguous, copy
 from pyggml.cpu.plan import Memory, Plan, table
@@ -42,7 +42,7 @@ OPERAND = 72  # the bytes of a tensor among a kernel's arguments, of which the f
 
 @functools.cache
 def _declaration(n_tensors: int) -> Any:
-    return NamedTuple("Operands", [("out", Tensor), *((f"source{i}", Tensor) for i in range(n_tensors))])
+    return NamedTuple("Operands", [("out", Written), *((f"source{i}", Tensor) for i in range(n_tensors))])
 
 
 def operands(out: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -107,7 +107,7 @@ def _lower_for_arrays(plan: Plan, node: Tensor) -> None:
 class CCall(NamedTuple):
     """The first of the arguments. The node's sources follow."""
 
-    out: Tensor
+    out: Written
     call: Tensor  # I64: the function, its userdata, and how many of the sources it takes as parameters
     structs: Tensor  # a `struct ggml_tensor` in each row, for the result and then the sources; addresses are missing
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from pyggml.cpu import simd
-from pyggml.cpu.arguments import arguments, at, at_repeating, row_of, share, share_rows
+from pyggml.cpu.arguments import Written, arguments, at, at_repeating, row_of, share, share_rows
 from pyggml.cpu.kernel_cache import Body, kernel
 from pyggml.cpu.kernels.copies import dense, repeated
 from pyggml.cpu.kernels.indices import checked_indices
@@ -77,7 +77,7 @@ FORMULAS: dict[str, Callable[..., Vec]] = {
 class Elementwise(NamedTuple):
     a: Tensor
     b: Tensor  # repeats over the rows of `a`, and has their length or one value; `a` again for an op of one operand
-    out: Tensor
+    out: Written
     first: float = 0.0
     second: float = 0.0
 
@@ -118,7 +118,7 @@ class AddId(NamedTuple):
     a: Tensor
     biases: Tensor
     ids: Tensor  # I64
-    out: Tensor
+    out: Written
 
 
 @kernel

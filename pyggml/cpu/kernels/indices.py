@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from pyggml.cpu.arguments import arguments, at, row_of, share_rows
+from pyggml.cpu.arguments import Written, arguments, at, row_of, share_rows
 from pyggml.cpu.kernel_cache import Body, kernel
 from pyggml.cpu.plan import Plan
 from pyggml.cpu.simd import i32, peek, store
@@ -15,7 +15,7 @@ from pyggml.graph.types import I64
 
 class Check(NamedTuple):
     indices: Tensor
-    out: Tensor  # I64, same shape
+    out: Written  # I64, same shape
     status: Tensor
     failure: int
     are_wide: int

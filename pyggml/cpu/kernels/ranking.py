@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pyggml.cpu.arguments import arguments, at, row_of, share_rows
+from pyggml.cpu.arguments import Written, arguments, at, row_of, share_rows
 from pyggml.cpu.kernel_cache import Body, kernel
 from pyggml.cpu.kernels.copies import dense
 from pyggml.cpu.kernels.values import WIDTH, read
@@ -21,7 +21,7 @@ _WORST = -(2**63)
 
 class Ranking(NamedTuple):
     x: Tensor
-    out: Tensor  # I32 [k, ...]
+    out: Written  # I32 [k, ...]
     descending: int
 
 

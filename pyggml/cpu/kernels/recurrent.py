@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from pyggml.cpu.arguments import arguments, at, share
+from pyggml.cpu.arguments import Written, arguments, at, share
 from pyggml.cpu.kernel_cache import Body, kernel
 from pyggml.cpu.kernels.copies import converted, copy, dense
 from pyggml.cpu.kernels.indices import checked_indices
@@ -26,8 +26,8 @@ CHANNELS = 8 * WIDTH  # in a strip of the convolution; one of the delta rule has
 class Convolution(NamedTuple):
     x: Tensor
     taps: Tensor  # [n_taps, channels]
-    out: Tensor
-    out_states: Tensor
+    out: Written
+    states: Written
     reads: Tensor  # I64
     writes: Tensor
 
@@ -79,8 +79,8 @@ class Delta(NamedTuple):
     v: Tensor
     g: Tensor
     beta: Tensor
-    out: Tensor
-    out_states: Tensor
+    out: Written
+    states: Written
     reads: Tensor  # I64
     writes: Tensor
 

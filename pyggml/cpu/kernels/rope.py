@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pyggml.cpu import simd
-from pyggml.cpu.arguments import arguments, at, row_of, share, share_rows
+from pyggml.cpu.arguments import Written, arguments, at, row_of, share, share_rows
 from pyggml.cpu.kernel_cache import Body, kernel
 from pyggml.cpu.kernels.copies import dense
 from pyggml.cpu.kernels.values import WIDTH, read, write
@@ -23,7 +23,7 @@ class Angles(NamedTuple):
     positions: Tensor  # I32 [n_tokens]
     frequencies: Tensor  # the bits of f64 [n_dims / 2]
     divisors: Tensor  # [n_dims / 2]
-    out: Tensor  # [n_dims, 2, n_tokens]: the factor of each value itself, and that of its partner
+    out: Written  # [n_dims, 2, n_tokens]: the factor of each value itself, and that of its partner
     magnitude: float
     neox: int
 
@@ -73,7 +73,7 @@ def _factors(plan: Plan, rotation: Rotation, neox: bool, positions: Tensor, divi
 class Rope(NamedTuple):
     x: Tensor
     factors: Tensor
-    out: Tensor
+    out: Written
 
 
 @inline

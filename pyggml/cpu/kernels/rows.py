@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pyggml.cpu.arguments import arguments, at, at_repeating, row_of, share_rows
+from pyggml.cpu.arguments import Written, arguments, at, at_repeating, row_of, share_rows
 from pyggml.cpu.kernel_cache import Body, kernel
 from pyggml.cpu.kernels.copies import alias, contiguous, dense, zeros
 from pyggml.cpu.kernels.values import WIDTH, filled, inside, read, write
@@ -47,7 +47,7 @@ def row_sum(row: int, length: int) -> float:
 
 class Sum(NamedTuple):
     x: Tensor
-    out: Tensor
+    out: Written
     divisor: int
 
 
@@ -72,7 +72,7 @@ def _sum(plan: Plan, node: Tensor) -> None:
 class Norm(NamedTuple):
     x: Tensor
     weight: Tensor  # one row; unused unless the kernel is `weighted`
-    out: Tensor
+    out: Written
     eps: float
 
 
@@ -139,7 +139,7 @@ class SoftMax(NamedTuple):
     mask: Tensor
     slopes: Tensor
     sinks: Tensor
-    out: Tensor
+    out: Written
     scale: float
 
 
@@ -192,7 +192,7 @@ def _soft_max(plan: Plan, node: Tensor) -> None:
 
 class Causal(NamedTuple):
     x: Tensor
-    out: Tensor
+    out: Written
     n_past: int
 
 

@@ -7,6 +7,7 @@ import operator
 from typing import NamedTuple
 
 from pyggml.graph.graph import is_in_a_graph
+from pyggml.graph.ops.matmul import mul_mat
 from pyggml.graph.order import depth_first
 from pyggml.graph.tensor import Tensor, check_types, mismatch, raw_tensor, repeats
 from pyggml.graph.types import F16, F32, FLOATS, I32, REALS
@@ -115,11 +116,19 @@ def soft_max(a: Tensor) -> Tensor:
 def soft_max_ext(a: Tensor, mask: Tensor | None = None, scale: float = 1.0, max_bias: float = 0.0) -> Tensor:
     """The softmax of each row of `a * scale + mask`, for `a` `[n_kv, n_tokens, n_head]` and `mask` `[n_kv, n_tokens]`.
 
-    A positive `max_bias` multiplies the mask by each head's ALiBi slope. A row that is wholly masked gives zeros.
+    A positive `max_bias` multiplies the mask by each head's ALiBi slope. A score whose mask is -inf gets no
+    weight, even if it is NaN, and a row that is wholly masked gives zeros.
     """
     check_types("soft_max", FLOATS, a)
     masks = _mask("soft_max", mask, a.ne[0], a, max_bias)
     return raw_tensor(a.type, a.ne, "soft_max", (a, *masks), Scoring(bool(masks), float(scale), float(max_bias)))
+
+
+def weighted_sums(columns: Tensor, weights: Tensor) -> Tensor:
+    """`mul_mat` of V `[n_kv, dv, n_head_kv]` and a softmax, except that a weight of 0 hides even NaN and infinity."""
+    check_types("weighted_sums", FLOATS, columns, weights)
+    product = mul_mat(columns, weights)
+    return raw_tensor(F32, product.ne, "weighted_sums", (product, columns, weights))
 
 
 def flash_attn_ext(
@@ -135,7 +144,8 @@ def flash_attn_ext(
 
     `q` `[d, n_tokens, n_head]`, `k` `[d, n_kv, n_head_kv]`, `v` `[dv, n_kv, n_head_kv]` and `mask` `[n_kv, n_tokens]`
     give F32 `[dv, n_head, n_tokens]`. `scale` defaults to `d ** -0.5`. A `logit_softcap` c turns the scaled scores
-    into `c * tanh(x / c)`. `max_bias` is as in `soft_max_ext`, and a token that sees nothing gives zeros.
+    into `c * tanh(x / c)`. `max_bias` is as in `soft_max_ext`. A cell whose mask is -inf has no effect, whatever it
+    holds, and a token that sees nothing gives zeros.
     """
     op = "flash_attn_ext"
     check_types(op, FLOATS, q)

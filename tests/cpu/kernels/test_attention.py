@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import pyggml as gg
+from pyggml.graph.ops.attention import weighted_sums
 from tests.cpu import references
 from tests.cpu.test_ops import assert_close
 
@@ -47,6 +48,13 @@ def test_a_cell_has_no_effect_on_the_tokens_that_it_is_hidden_from(n_tokens, poi
     got, _ = attend(mask, *kv)
     np.testing.assert_array_equal(got[1:], clean[1:])
     assert not np.isfinite(got[0]).any()
+
+
+def test_a_weight_of_zero_hides_a_value_of_nan():
+    values = np.array([[[1, 2], [np.nan, np.inf], [3, 4]], [[5, 6], [7, 8], [np.nan, 1]]], np.float16)
+    weights = gg.tensor(np.tile(np.float32([[0.5, 0, 0.5], [0, 1, 0]]), (4, 1, 1)))
+    got = weighted_sums(gg.tensor(values).transpose(), weights).numpy()
+    np.testing.assert_array_equal(got, np.repeat([[[2, 3], [np.nan, np.inf]], [[np.nan, 3.5], [7, 8]]], 2, 0))
 
 
 def test_softmax_ignores_masked_scores():

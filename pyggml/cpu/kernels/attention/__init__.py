@@ -7,7 +7,7 @@ decoding one or many sequences, goes to a kernel whose lanes are a head's dimens
 
 from __future__ import annotations
 
-from pyggml.cpu.kernels.attention import few_tokens, many_tokens
+from pyggml.cpu.kernels.attention import few_tokens, many_tokens, weighted_sums
 from pyggml.cpu.kernels.attention.visible import visible
 from pyggml.cpu.kernels.copies import dense
 from pyggml.cpu.kernels.rows import bias_of
@@ -35,4 +35,4 @@ def _lower(plan: Plan, node: Tensor) -> None:
         few_tokens.attend(plan, *operands, singles, bias, scoring, node)
 
 
-OPS = {"flash_attn_ext": _lower}
+OPS = {"flash_attn_ext": _lower, "weighted_sums": weighted_sums.lower}

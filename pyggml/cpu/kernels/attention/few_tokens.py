@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple, cast
 
-from pyggml.cpu.arguments import arguments, at, at_most, at_repeating, row_of, share, share_rows, unravel
+from pyggml.cpu.arguments import Written, arguments, at, at_most, at_repeating, row_of, share, share_rows, unravel
 from pyggml.cpu.kernel_cache import Body, kernel
 from pyggml.cpu.kernels.attention.many_tokens import fetch_row
 from pyggml.cpu.kernels.attention.visible import CELLS, ELSEWHERE, Lists, cell_at, cell_count
@@ -60,7 +60,7 @@ class Attention(NamedTuple):
     cells: Tensor
     biases: Tensor
     slopes: Tensor
-    out: Tensor  # records [size, n_crews * n_head_kv, n_parts, n_tokens * n_batches]
+    out: Written  # records [size, n_crews * n_head_kv, n_parts, n_tokens * n_batches]
     scale: float
     softcap: float
     result_size: int  # bytes for a head in a record
@@ -216,7 +216,7 @@ class Merge(NamedTuple):
     records: Tensor
     cells: Tensor
     sinks: Tensor
-    out: Tensor  # [dv, n_head, n_tokens, n_batches]
+    out: Written  # [dv, n_head, n_tokens, n_batches]
     group: int  # heads for each KV head
     n_heads: int  # in a crew
     result_size: int

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from pyggml.cpu.arguments import arguments, at, at_repeating, unravel
+from pyggml.cpu.arguments import Written, arguments, at, at_repeating, unravel
 from pyggml.cpu.kernel_cache import Body, kernel
 from pyggml.cpu.kernels.attention.visible import CELLS, ELSEWHERE, Lists, cell_at, cell_count
 from pyggml.cpu.kernels.rows import LOWEST, Bias, masked, normalizer
@@ -55,7 +55,7 @@ class Attention(NamedTuple):
     biases: Tensor
     slopes: Tensor
     sinks: Tensor
-    out: Tensor
+    out: Written
     scale: float
     softcap: float
     k_stride: int  # bytes between the converted rows of a tile

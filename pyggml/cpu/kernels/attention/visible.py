@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pyggml.cpu.arguments import arguments, at, row_of, share_rows
+from pyggml.cpu.arguments import Written, arguments, at, row_of, share_rows
 from pyggml.cpu.kernel_cache import Body, kernel
 from pyggml.cpu.kernels.values import WIDTH, filled, inside, read
 from pyggml.cpu.plan import Plan
@@ -23,8 +23,8 @@ class Visible(NamedTuple):
     """For each band of neighbouring tokens, the cells that any of them sees."""
 
     mask: Tensor  # [n_kv, n_tokens, ...]
-    out_cells: Tensor  # I32 [1 + n_kv, n_bands, ...]: how many, and then which
-    out_biases: Tensor  # [band * n_kv, n_bands, ...]: the mask's values for those cells, tokens innermost
+    lists: Written  # I32 [1 + n_kv, n_bands, ...]: how many, and then which
+    all_biases: Written  # [band * n_kv, n_bands, ...]: the mask's values for those cells, tokens innermost
     wider: Tensor  # the cells of bands of `wider_band` tokens, if that is not 0; their tokens are left out here
     n_tokens: int
     band: int
@@ -52,12 +52,12 @@ def marked(marks: Vec, biases: Vec) -> Vec:
 @kernel
 def list_visible(type: Type) -> Body:
     def run(address: int, task: int, n_tasks: int, scratch: int) -> None:
-        mask, out_cells, out_biases, wider, n_tokens, band, wider_band, min_density = arguments(address, Visible)
+        mask, lists, all_biases, wider, n_tokens, band, wider_band, min_density = arguments(address, Visible)
         n_kv, hidden = mask.ne[0], np.float32(-math.inf)
-        first, last = share_rows(out_cells, task, n_tasks)
+        first, last = share_rows(lists, task, n_tasks)
         for row in range(first, last):
-            index, i2, i3 = row_of(out_cells, row)
-            cells, biases, count = at(out_cells, index, i2, i3), at(out_biases, index, i2, i3), 0
+            index, i2, i3 = row_of(lists, row)
+            cells, biases, count = at(lists, index, i2, i3), at(all_biases, index, i2, i3), 0
             if wider_band and cell_count(at(wider, index * band // wider_band, i2, i3)) != ELSEWHERE:
                 store(cells, np.int32(ELSEWHERE))
                 continue
