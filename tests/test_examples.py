@@ -1,24 +1,31 @@
 """Every example runs, and so does the code in the README and the docs, each in a process and a folder of its own.
 
-A page's `python` blocks form one script, which must print what its `output` blocks show. A `py` block is a fragment.
+A page's `python` blocks form one script, which must print what its `output` blocks show. A `py` block is an addition
+to the source file that its first line names.
 """
 
 import contextlib
 import os
 import re
+import runpy
+import shutil
 import subprocess
 import sys
 import textwrap
+import wave
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import pyggml as gg
+from tests.conftest import downloaded
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLES = sorted(set(ROOT.glob("examples/*.py")) - {ROOT / "examples/whisper.py"})  # which has tests of its own
 RUN_ELSEWHERE = ("kv-cache.md", "python.md")  # by tests/runtime/test_docs.py
-SERVER = "http://127.0.0.1:8080/v1"
+SERVER = "http://127.0.0.1:8080"
 
 # What each example must print, as a regular expression.
 PRINTS = {
@@ -63,7 +70,7 @@ def run(request, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda script: script.stem)
+@pytest.mark.parametrize("script", EXAMPLES, ids=lambda script: script.stem)
 def test_example_runs(run, script, tmp_path):
     printed = run(script)
     assert re.search(PRINTS.get(script.stem, r"\w"), printed), printed
@@ -81,11 +88,62 @@ def test_code_on_a_page_runs(run, page, tmp_path, request):
             from tests.server.test_stress import client_of
 
             client = stack.enter_context(client_of(gg.LLM(request.getfixturevalue("smollm"), n_ctx=256)))
-            code = code.replace(SERVER, str(client.base_url))
+            code = code.replace(SERVER, str(client.base_url).removesuffix("/v1/"))
         (tmp_path / "page.py").write_text(code, "utf-8")
         printed = run(tmp_path / "page.py")
     for output in blocks(page, "output"):
         assert output in printed
+
+
+def test_the_servers_page_has_code_that_talks_to_it():
+    assert any(SERVER in code for code in blocks(ROOT / "docs/server.md", "python"))
+
+
+def test_the_additions_that_the_docs_describe_pass_the_op_tests(tmp_path):
+    for folder in ("pyggml", "tests"):
+        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("data"))
+    additions = [code for page in PAGES for code in blocks(page, "py")]
+    for code in [*additions, "# pyggml/__init__.py\nfrom pyggml.graph.ops.rows import cumsum"]:
+        path = re.match(r"# (\S+\.py)\n", code)
+        assert path, f"nothing runs this block, so mark it as python:\n{code}"
+        with (tmp_path / path[1]).open("a", encoding="utf-8") as file:
+            file.write(code)
+    types, page = tmp_path / "pyggml/graph/types.py", (ROOT / "docs/extending.md").read_text("utf-8")
+    (member,) = re.findall(r"`(TQ2_0 = .*?)`", page)
+    types.write_text(types.read_text("utf-8").replace("    F32 = 0", f"    {member}\n    F32 = 0"), "utf-8")
+
+    command = [sys.executable, "-m", "pytest", "-q", "tests/cpu/test_ops.py", "-k", "cumsum or cast-TQ2_0"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, encoding="utf-8")
+    assert re.search(r"^2 passed", done.stdout, re.MULTILINE), done.stdout + done.stderr
+
+
+@pytest.fixture(scope="module")
+def whisper():
+    downloaded("openai/whisper-tiny")
+    return runpy.run_path(str(ROOT / "examples/whisper.py"))
+
+
+def test_whisper_gives_the_logits_of_transformers(whisper):
+    want = np.load(ROOT / "tests/data/whisper_logits.npz")
+    step = whisper["decoder"](whisper["read_wav"](ROOT / "examples/speech.wav"))
+    got = np.array([step(token)[::97] for token in want["tokens"]])
+    assert (np.square(got - want["logits"]).sum(1) / np.square(want["logits"]).sum(1)).max() < 1e-8
+
+
+def test_whisper_transcribes_its_sample(whisper, run):
+    assert run(ROOT / "examples/whisper.py") == "The quick brown fox jumps over the lazy dog.\n"
+
+
+@pytest.mark.parametrize(("n_channels", "width", "rate"), [(2, 2, 44100), (1, 1, 8000), (2, 3, 48000), (1, 4, 16000)])
+def test_whisper_reads_any_rate_width_and_number_of_channels(whisper, tmp_path, n_channels, width, rate):
+    def tone(rate):
+        return np.sin(2 * np.pi * 440 * np.arange(rate) / rate) / 2
+
+    words = (tone(rate) * 2**31).astype("<i4").repeat(n_channels).view(np.uint8).reshape(-1, 4)[:, -width:]
+    with wave.open(str(tmp_path / "tone.wav"), "wb") as file:
+        file.setparams((n_channels, width, rate, 0, "NONE", ""))
+        file.writeframes((words ^ 0x80 if width == 1 else words).tobytes())
+    np.testing.assert_allclose(whisper["read_wav"](tmp_path / "tone.wav"), tone(16000), atol=0.015)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -27,6 +27,9 @@ SECTIONS = {
     "ops.rows": "Rows",
     "ops.matmul": "Products",
     "ops.attention": "Attention",
+    "ops.recurrent": "Recurrent layers",
+    "ops.convolution": "Convolutions",
+    "ops.resampling": "Pooling and scaling",
     "ops.custom": "Custom ops",
 }
 

@@ -5,7 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from pyggml.cpu.fusion import fuse, overwritten_by
-from pyggml.cpu.kernels import attention, copies, custom, elementwise, matmul, ranking, recurrent, rope, rows
+from pyggml.cpu.kernels import (
+    attention,
+    convolution,
+    copies,
+    custom,
+    elementwise,
+    matmul,
+    ranking,
+    recurrent,
+    resampling,
+    rope,
+    rows,
+)
 from pyggml.cpu.plan import Plan
 from pyggml.graph.ops.views import VIEW_OPS
 from pyggml.graph.tensor import Tensor, raw_tensor
@@ -14,7 +26,7 @@ from pyggml.graph.types import BF16, F16, F32
 Lowering = Callable[[Plan, Tensor], None]
 
 # These compute in F32, and are given an F32 result whatever the node's type.
-_ARITHMETIC: dict[str, Lowering] = {**elementwise.OPS, **rows.OPS, **rope.OPS}
+_ARITHMETIC: dict[str, Lowering] = {**elementwise.OPS, **rows.OPS, **rope.OPS, **convolution.OPS, **resampling.OPS}
 _LOWERINGS: dict[str, Lowering] = {
     **_ARITHMETIC,
     **copies.OPS,

@@ -3,6 +3,7 @@
 A case builds its result from a library `g` and tensors, and gives what NumPy makes of the same values.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -26,6 +27,10 @@ def normal(rng, shape):
 def wide(rng, shape):
     """From tiny to far past where exp overflows."""
     return rng.standard_normal(shape) * 10.0 ** rng.integers(-4, 3, shape)
+
+
+def on_unit(rng, shape):
+    return rng.random(shape)
 
 
 def positive(rng, shape):
@@ -124,6 +129,10 @@ def elementwise():
     yield op(
         "add_id", [Input((77, 3, 4)), Input((77, 5)), Input((3, 4), I32, below(5))], lambda a, b, i: a + b[0, 0][i]
     )
+    yield op("leaky_relu", [Input(ODD)], lambda x, slope, _: np.maximum(x, slope * x), 0.1, False)
+    yield op("elu", [Input(ODD, F32, wide)], lambda x: np.where(x > 0, x, np.expm1(x.clip(None, 0))))
+    yield op("hardsigmoid", [Input(ODD, F32, wide)], lambda x: np.interp(x, [-3, 3], [0, 1]))
+    yield op("hardswish", [Input(ODD)], lambda x: x * np.interp(x, [-3, 3], [0, 1]))
     yield op("exp", [Input(ODD)], np.exp)
     yield op("log", [Input(ODD, F32, positive)], np.log)
     yield op("sqrt", [Input(ODD, F32, positive)], np.sqrt)
@@ -183,6 +192,8 @@ def copies():
     yield op("repeat", [Input((7, 1, 3, 1)), Input((21, 5, 6, 2))], ref.tiled, limit=EXACT)
     yield op("repeat", [Input((1, 5), I32, below(9)), Input((3, 5), I32)], ref.tiled, limit=EXACT)
     yield op("pad", [Input(ODD)], lambda x, *p: np.pad(x, [(0, n) for n in p[::-1]]), 3, 0, 2, 1, limit=EXACT)
+    padding = 3, 1, 0, 2, 1, 0, 1, 1
+    yield op("pad_ext", [Input(ODD)], lambda x, *p: np.pad(x, np.reshape(p, (4, 2))[::-1]), *padding, limit=EXACT)
     yield op("repeat_4d", [Input((7, 1, 3))], lambda x, *_: np.tile(x, (2, 1, 5, 3)), 21, 5, 3, 2, limit=EXACT)
     for ne in [(2310,), (10, 231), (10, 33, 7), (10, 3, 11, 7)]:
         yield op(f"cont_{len(ne)}d", [Input(ODD)], lambda x, *_: x, *ne, limit=EXACT)
@@ -223,13 +234,25 @@ def ropes():
                     lambda x, positions, factors=None, rest=rest: ref.rope(x, positions, factors, *rest),
                     ROUNDED_TO[type],
                 )
-    rest = (64, gg.ROPE_TYPE_NEOX, *scalings["yarn"], 32.0, 1.0)
+    yarn = (64, gg.ROPE_TYPE_NEOX, *scalings["yarn"], 32.0, 1.0)
     yield Case(
         "rope_ext-untruncated",
         [Input((64, 3, 5)), Input((5,), I32, below(300))],
-        lambda g, x, positions: g.rope_ext(x, positions, None, *rest, truncate=False),
-        lambda x, positions: ref.rope(x, positions, None, *rest, whole=False),
+        lambda g, x, positions: g.rope_ext(x, positions, None, *yarn, truncate=False),
+        lambda x, positions: ref.rope(x, positions, None, *yarn, whole=False),
     )
+    for mode, n_dims, sections, kinds, powers in [
+        (gg.ROPE_TYPE_MROPE, 12, [1, 2, 1, 1], [0, 1, 1, 2, 3, 0], range(6)),
+        (gg.ROPE_TYPE_IMROPE, 16, [3, 3, 1, 0], [0, 1, 2, 0, 1, 3, 0, 0], range(8)),
+        (gg.ROPE_TYPE_VISION, 8, [4, 4, 4, 4], [0, 0, 0, 0, 1, 1, 1, 1], [0, 1, 2, 3] * 2),
+    ]:
+        rest = (None, n_dims, sections, mode, *scalings["plain"], 32.0, 1.0)
+        yield Case(
+            f"rope_multi-{mode}",
+            [Input((16, 3, 5)), Input((20,), I32, below(300))],
+            lambda g, x, positions, rest=rest: g.rope_multi(x, positions, *rest),
+            functools.partial(ref.rope_multi, kinds=kinds, powers=powers, n_dims=n_dims),
+        )
 
 
 def soft_maxes():
@@ -302,6 +325,72 @@ def recurrent():
             g, beta = (Input((n_v, n), F32, lambda rng, shape, sign=sign: sign * rng.random(shape)) for sign in (-1, 1))
             yield case("delta_rule", [k, k, Input((dv, n_v, n)), g, beta], d * dv * n_v, n)
     yield op("ssm_conv", [Input((12, 77, 2)), Input((4, 77))], ref.ssm_conv)
+    k, gate = Input((16, 2, 5, 3), F32, lambda rng, shape: normal(rng, shape) / 4), Input((1, 4, 5, 3), F32, on_unit)
+    for n_kept in (1, 3):
+        inputs = [k, k, Input((16, 4, 5, 3)), gate, gate, Input((16, 16, 4, 3))]
+        yield op("gated_delta_net", inputs, ref.gated_delta_net, n_kept)
+
+
+def convolutions():
+    sound, picture = Input((45, 3, 2)), Input((37, 9, 3, 2))
+    conv_1d, conv_1d_dw, transposed = map(ref.in_1d, (ref.conv_2d, ref.conv_2d_dw, ref.conv_transpose_2d))
+    for s, p, d in [(1, 0, 1), (2, 1, 1), (3, 7, 2)]:
+        yield op("conv_1d", [Input((3, 3, 5), F16), sound], conv_1d, s, p, d)
+        yield op("conv_1d_dw", [Input((4, 1, 3), F16), Input((45, 3))], conv_1d_dw, s, p, d)
+        yield op("conv_transpose_1d", [Input((4, 5, 3)), Input((45, 3))], transposed, s, 0, 1)
+        steps = s, 2, p, 1, d, 3 - d
+        for name, type in [("conv_2d", F16), ("conv_2d_direct", F32)]:
+            yield op(name, [Input((3, 2, 3, 5), type), picture], ref.conv_2d, *steps)
+        for name, type in [("conv_2d_dw", F16), ("conv_2d_dw_direct", F32)]:
+            yield op(name, [Input((3, 2, 1, 3), type), picture], ref.conv_2d_dw, *steps)
+        yield op("conv_transpose_2d_p0", [Input((3, 2, 5, 3), F16), Input((7, 9, 3))], square(ref.conv_transpose_2d), s)
+        for type in (F32, F16):
+            inputs = [Input((3, 2, 3, 5), F16), picture]
+            yield op("im2col", inputs, im2col, *steps, True, type, limit=EXACT)
+            yield op("im2col", [Input((4, 3, 5), F16), sound], im2col, s, 0, p, 0, d, 0, False, type, limit=EXACT)
+    yield op("conv_1d_ph", [Input((3, 3, 5), F16), sound], lambda a, b, s, d: conv_1d(a, b, s, 1, d), 2, 1)
+    yield op(
+        "conv_1d_dw_ph", [Input((5, 1, 3), F16), Input((45, 3))], lambda a, b, s, d: conv_1d_dw(a, b, s, 2, d), 1, 1
+    )
+    yield op("conv_2d_sk_p0", [Input((4, 3, 3, 5), F16), picture], lambda a, b: ref.conv_2d(a, b, 4, 3, 0, 0))
+    yield op("conv_2d_s1_ph", [Input((5, 3, 3, 5), F16), picture], lambda a, b: ref.conv_2d(a, b, 1, 1, 2, 1))
+    yield op("conv_1d_dw", [Input((2, 1, 3)), sound], conv_1d_dw, 2, 1, 1)
+    yield op("conv_transpose_1d", [Input((6, 5, 3)), sound], transposed, 3, 4, 2)
+
+
+def square(conv):
+    return lambda a, b, stride: conv(a, b, stride, stride)
+
+
+def im2col(a, b, s0, s1, p0, p1, d0, d1, is_2d, type):
+    if not is_2d:
+        a, b, s1, d1 = a[0, :, :, None], b[0, :, :, None], 1, 1
+    return stored_as(ref.patches(b, a.shape[2:], s0, s1, p0, p1, d0, d1).transpose(0, 2, 3, 1, 4, 5), type)
+
+
+def resamplings():
+    x = [Input((37, 9, 5, 2))]
+    for kind in (gg.OP_POOL_MAX, gg.OP_POOL_AVG):
+        for window in [(2, 2, 0), (5, 3, 2), (37, 1, 0)]:
+            yield op("pool_1d", x, ref.pool_1d, kind, *window)
+        for window in [(2, 2, 2, 2, 0, 0), (3, 4, 2, 1, 1, 2), (2, 2, 1, 1, 0.5, 0.5)]:
+            yield op("pool_2d", x, ref.pool_2d, kind, *window)
+    linear, cubic, aligned = gg.SCALE_MODE_BILINEAR, gg.SCALE_MODE_BICUBIC, gg.SCALE_FLAG_ALIGN_CORNERS
+    for mode in (
+        gg.SCALE_MODE_NEAREST,
+        linear,
+        cubic,
+        linear | aligned,
+        cubic | aligned,
+        linear | gg.SCALE_FLAG_ANTIALIAS,
+    ):
+        for ne in [(80, 4, 5, 2), (11, 20, 7, 1), (37, 9, 5, 2)]:
+            yield op("interpolate", x, ref.interpolate, *ne, mode, limit=1e-10)  # its factors are F32
+    yield op("upscale", x, lambda x, *_: x.repeat(3, 2).repeat(3, 3), 3, gg.SCALE_MODE_NEAREST, limit=EXACT)
+    yield op("pad_reflect_1d", x, lambda x, *p: np.pad(x, [(0, 0)] * 3 + [p], "reflect"), 36, 4, limit=EXACT)
+    yield op("roll", x, lambda x, *shifts: np.roll(x, shifts, (3, 2, 1, 0)), 5, -2, 0, 1, limit=EXACT)
+    for n_groups in (1, 2, 4, 5):
+        yield op("group_norm", x, ref.group_norm, n_groups, 1e-2)
 
 
 def fused():
@@ -326,5 +415,17 @@ def fused():
         )
 
 
-FAMILIES = elementwise, rows, copies, products, ropes, soft_maxes, attentions, recurrent, fused
+FAMILIES = (
+    elementwise,
+    rows,
+    copies,
+    products,
+    ropes,
+    soft_maxes,
+    attentions,
+    recurrent,
+    convolutions,
+    resamplings,
+    fused,
+)
 CASES = [case for family in FAMILIES for case in family()]

@@ -136,3 +136,90 @@ def delta_rule(q, k, v, g, beta, *slots):
 
 def ssm_conv(sx, kernel):
     return np.einsum("sctk,ck->stc", np.lib.stride_tricks.sliding_window_view(sx[0], kernel.shape[3], 2), kernel[0, 0])
+
+
+def gated_delta_net(q, k, v, g, beta, state, n_kept):
+    n_tokens, d = v.shape[1], v.shape[3]
+    outputs, kept = [], []
+    for s in range(len(v)):
+        states = np.vstack([np.zeros((n_tokens, state[s].size)), state[s].swapaxes(1, 2).ravel()])[None, None]
+        reads, writes = np.array([n_tokens] + [-1] * (n_tokens - 1)), np.arange(n_tokens)[::-1]
+        gates = (x[s].reshape(1, 1, n_tokens, -1) for x in (g, beta))
+        both = delta_rule(q[s, None] / d**0.5, k[s, None], v[s, None], *gates, states, reads, writes)
+        outputs.append(both[: v[s].size])
+        kept.append(both[v[s].size :].reshape(-1, *state[s].shape)[:n_kept].swapaxes(2, 3))
+    return np.concatenate([*outputs, np.stack(kept, 1).ravel()])
+
+
+def rope_multi(x, positions, kinds, powers, n_dims):
+    """`kinds` and `powers` spell out each pair's position and frequency."""
+    n, result = len(kinds), x.copy()
+    angles = positions.reshape(4, -1)[kinds].T[:, None] * 1e4 ** (-2 * np.array(powers) / n_dims)
+    turned = (x[..., :n] + 1j * x[..., n : 2 * n]) * np.exp(1j * angles)
+    result[..., :n], result[..., n : 2 * n] = turned.real, turned.imag
+    return result
+
+
+def patches(x, kernel, s0, s1, p0, p1, d0=1, d1=1, padding=0.0):
+    """(batch, channel, y, x, ky, kx), for a kernel of (kh, kw)."""
+    padded = np.pad(x, [(0, 0), (0, 0), (p1, p1), (p0, p0)], constant_values=padding)
+    reach = (kernel[0] - 1) * d1 + 1, (kernel[1] - 1) * d0 + 1
+    return np.lib.stride_tricks.sliding_window_view(padded, reach, (2, 3))[:, :, ::s1, ::s0, ::d1, ::d0]
+
+
+def conv_2d(a, b, *steps):
+    return np.einsum("ncyxij,ocij->noyx", patches(b, a.shape[2:], *steps), a)
+
+
+def conv_2d_dw(a, b, *steps):
+    return np.einsum("ncyxij,cij->ncyx", patches(b, a.shape[2:], *steps), a[:, 0])
+
+
+def in_1d(conv):
+    """The same convolution, for sounds."""
+    return lambda a, b, s, p, d: conv(a[0, :, :, None], b[0, :, :, None], s, 1, p, 0, d, 1)
+
+
+def conv_transpose_2d(a, b, s0, s1, p0=0, p1=0, d0=1, d1=1):
+    """A convolution by the mirrored kernel, of the values with zeros between them."""
+    spread = np.zeros((*b.shape[:2], (b.shape[2] - 1) * s1 + 1, (b.shape[3] - 1) * s0 + 1))
+    spread[..., ::s1, ::s0] = b
+    mirrored = a.swapaxes(0, 1)[..., ::-1, ::-1]
+    return conv_2d(mirrored, spread, 1, 1, (a.shape[3] - 1) * d0 - p0, (a.shape[2] - 1) * d1 - p1, d0, d1)
+
+
+def pool_2d(x, is_average, k0, k1, s0, s1, p0, p1):
+    padding = 0.0 if is_average else -np.inf
+    x = np.pad(x, [(0, 0), (0, 0), *((int(p), int(2 * p) - int(p)) for p in (p1, p0))], constant_values=padding)
+    return (np.mean if is_average else np.max)(patches(x, (k1, k0), s0, s1, 0, 0), (4, 5))
+
+
+def pool_1d(x, is_average, k, s, p):
+    return (np.nanmean if is_average else np.nanmax)(patches(x, (1, k), s, 1, p, 0, padding=np.nan), (4, 5))
+
+
+def group_norm(x, n_groups, eps):
+    size = -(-x.shape[1] // n_groups)
+    return np.hstack([norm(x[:, c : c + size].reshape(len(x), -1), eps) for c in range(0, x.shape[1], size)])
+
+
+def scaling(old, new, mode):
+    """The matrix that scales one dimension, as PyTorch defines it."""
+    aligned, antialias, mode = mode & 256, mode & 512, mode & 3
+    if mode == 0:
+        return np.eye(old)[np.arange(new) * old // new]
+    centres = np.linspace(0, old - 1, new) if aligned else (np.arange(new) + 0.5) * old / new - 0.5
+    if antialias:
+        weights = np.maximum(0, 1 - abs(centres[:, None] - np.arange(old)) / max(1, old / new))
+        return weights / weights.sum(1, keepdims=True)
+    places = np.arange(-2, old + 2)
+    t = abs(centres[:, None] - places)
+    cubic = np.select([t < 1, t < 2], [(t - 1) * (1.25 * t * t - t - 1), -0.75 * (t - 1) * (t - 2) ** 2])
+    return (np.maximum(0, 1 - t) if mode == 1 else cubic) @ np.eye(old)[places.clip(0, old - 1)]
+
+
+def interpolate(x, *arguments):
+    *ne, mode = arguments
+    for dim, new in enumerate(ne):
+        x = (x.swapaxes(3 - dim, 3) @ scaling(x.shape[3 - dim], new, mode * (dim < 2)).T).swapaxes(3 - dim, 3)
+    return x

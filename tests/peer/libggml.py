@@ -22,7 +22,9 @@ class Library:
         header = re.sub(r"//.*|/\*(?s:.*?)\*/", "", installed("include/ggml.h").read_text())
         self.defines = {name: int(n) for name, n in re.findall(r"#\s*define\s+GGML_(\w+)\s+\(?(-?\d+)\)?\s", header)}
         self.prototypes, declarations = {}, ["struct ggml_context; struct ggml_cgraph;"]
-        declarations += re.findall(r"enum ggml_(?:type|op|sort_order) \{[^}]*\};", header)
+        header = re.sub(r"\(1 << (\d+)\)", lambda match: str(1 << int(match[1])), header)
+        header = header.replace("int                   sections[GGML_MROPE_SECTIONS]", "int * sections")
+        declarations += re.findall(r"enum ggml_(?:type|op|sort_order|op_pool|scale_mode|scale_flag) \{[^}]*\};", header)
         for struct in re.findall(r"struct ggml_(?:init_params|tensor) \{[^}]*\};", header):
             struct = struct.replace("sizeof(int32_t)", "4")
             declarations.append(re.sub(r"GGML_(\w+)", lambda match: str(self.defines[match[1]]), struct))

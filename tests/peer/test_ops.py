@@ -18,13 +18,15 @@ BEYOND_GGML = (
     "causal_conv",
     "delta_rule",
     "rope_ext-untruncated",
+    "conv_1d_dw-F32[2,1,3]",  # it takes no batch
+    "conv_transpose_1d-F32[6,5,3]",  # nor padding or dilation
     "cast-I32[77,5,3,2]-I64",  # these three abort
     "cast-I64[77,5,3,2]-I32",
     "cast-Q8_0[96,25,3]-F16",
     "cpy-F32[48,6]-Q8_0[32,9]",  # it writes wrong values when the source's rows are not whole blocks
 )
 # The NMSE that ggml's test-backend-ops allows, by the start of a case's name.
-LIMITS = {("mul_mat", "flash_attn_ext", "v_in_k"): 5e-4, ("soft_max", "cast", "cpy"): 1e-6, ("",): 1e-7}
+LIMITS = {("mul_mat", "flash_attn_ext", "v_in_k", "conv"): 5e-4, ("soft_max", "cast", "cpy"): 1e-6, ("",): 1e-7}
 F16_TABLE = 2.0**-22  # its GELU rounds both x and the result to F16, which 1e-7 only just covers on average
 
 

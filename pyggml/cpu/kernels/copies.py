@@ -189,7 +189,8 @@ def zeros(ne: Four) -> Tensor:
 
 def _pad(plan: Plan, node: Tensor) -> None:
     copy(plan, zeros(node.ne), node)
-    copy(plan, node.src[0], alias(node, node.src[0].ne, node.nb))
+    skipped = sum(before * stride for before, stride in zip(node.params, node.nb, strict=True))
+    copy(plan, node.src[0], alias(node, node.src[0].ne, node.nb, skipped))
 
 
 def _arange(plan: Plan, node: Tensor) -> None:

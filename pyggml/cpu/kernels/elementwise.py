@@ -13,7 +13,7 @@ from pyggml.cpu.kernels.copies import dense, repeated
 from pyggml.cpu.kernels.indices import checked_indices
 from pyggml.cpu.kernels.values import WIDTH, filled, read, write
 from pyggml.cpu.plan import Plan
-from pyggml.cpu.simd import Vec, f32, fma, inline, maximum, minimum, peek, sigmoid
+from pyggml.cpu.simd import Vec, f32, fma, inline, maximum, minimum, peek, select, sigmoid
 from pyggml.cpu.simd.floats import polynomial
 from pyggml.graph.tensor import Tensor
 from pyggml.graph.types import F32
@@ -27,6 +27,12 @@ def gelu(x: Vec) -> Vec:
     """`(1 + tanh(u)) / 2` is `sigmoid(2u)`."""
     slope = -2 * math.sqrt(2 / math.pi)
     return x / (1.0 + simd.exp(x * fma(x * x, 0.044715 * slope, slope)))
+
+
+def elu(x: Vec) -> Vec:
+    """`exp(x) - 1` would lose its digits near zero; it is also `2t / (1 - t)`, for t = `tanh(x / 2)`."""
+    t = simd.tanh(x * 0.5)
+    return select(x > 0.0, x, (t + t) / (1.0 - t))
 
 
 def softplus(x: Vec) -> Vec:
@@ -61,6 +67,10 @@ FORMULAS: dict[str, Callable[..., Vec]] = {
     "sigmoid": sigmoid,
     "softplus": softplus,
     "relu": lambda x: maximum(x, 0.0),
+    "leaky_relu": lambda x, slope: select(x > 0.0, x, x * slope),
+    "elu": elu,
+    "hardsigmoid": lambda x: minimum(maximum((x + 3.0) / 6.0, 0.0), 1.0),
+    "hardswish": lambda x: x * FORMULAS["hardsigmoid"](x),
     "silu": silu,
     "gelu": gelu,
     "gelu_erf": lambda x: 0.5 * x * (1.0 + simd.erf(x * math.sqrt(0.5))),

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pyggml.cpu import simd
 from pyggml.cpu.arguments import Written, arguments, at, row_of, share, share_rows
@@ -14,13 +15,14 @@ from pyggml.cpu.kernels.copies import dense
 from pyggml.cpu.kernels.values import WIDTH, read, write
 from pyggml.cpu.plan import Plan, table
 from pyggml.cpu.simd import Vec, f32, f64, fma, i32, inline, peek, store
-from pyggml.graph.ops.attention import Rotation
+from pyggml.graph.ops.attention import ROPE_TYPE_IMROPE, ROPE_TYPE_NORMAL, ROPE_TYPE_VISION, Rotation
 from pyggml.graph.tensor import Tensor, raw_tensor
 from pyggml.graph.types import F32, I32, I64
 
 
 class Angles(NamedTuple):
-    positions: Tensor  # I32 [n_tokens]
+    positions: Tensor  # I32 [n_tokens], or four such runs
+    runs: Tensor  # I64 [n_dims / 2]: where each pair's positions start
     frequencies: Tensor  # the bits of f64 [n_dims / 2]
     divisors: Tensor  # [n_dims / 2]
     out: Written  # [n_dims, 2, n_tokens]: the factor of each value itself, and that of its partner
@@ -37,12 +39,13 @@ def store_turn(own: int, partner: int, angle: Vec, magnitude: float) -> None:
 @kernel
 def rope_factors() -> Body:
     def run(address: int, task: int, n_tasks: int, scratch: int) -> None:
-        positions, frequencies, divisors, out, magnitude, neox = arguments(address, Angles)
+        positions, runs, frequencies, divisors, out, magnitude, neox = arguments(address, Angles)
         n_pairs = out.ne[0] // 2
         first, last = share(out.ne[2], task, n_tasks)
         for token in range(first, last):
-            position, own, partner = peek(at(positions) + 4 * token, i32), at(out, 0, token), at(out, 1, token)
+            own, partner = at(out, 0, token), at(out, 1, token)
             for pair in range(n_pairs):
+                position = peek(at(positions) + 4 * (peek(at(runs) + 8 * pair) + token), i32)
                 angle = position * peek(at(frequencies) + 8 * pair, f64) / peek(at(divisors) + 4 * pair, f32)
                 i, j = (4 * pair, 4 * (pair + n_pairs)) if neox else (8 * pair, 8 * pair + 4)
                 store_turn(own + j, partner + j, angle, magnitude)
@@ -52,21 +55,35 @@ def rope_factors() -> Body:
     return run
 
 
-def _factors(plan: Plan, rotation: Rotation, neox: bool, positions: Tensor, divisors: Tensor | None = None) -> Tensor:
-    n_dims, n_ctx_orig, base, freq_scale, ext_factor, magnitude, beta_fast, beta_slow, truncate = rotation
-    pairs, unscaled = np.arange(n_dims // 2), np.zeros(n_dims // 2)
+def _sections(rotation: Rotation) -> tuple[NDArray[Any], NDArray[Any]]:
+    """For each pair, which of a token's positions turns it, and its place in the series of frequencies."""
+    pairs, sections = np.arange(rotation.n_pairs), np.array(rotation.sections or (rotation.n_pairs,))
+    places, ends = pairs % sections.sum(), sections.cumsum()
+    if rotation.mode == ROPE_TYPE_IMROPE:
+        return np.where(places < 3 * sections[places % 3], places % 3, 3), pairs
+    kinds = ends.searchsorted(places, "right")
+    return kinds, places - (ends - sections)[kinds] if rotation.mode == ROPE_TYPE_VISION else pairs
+
+
+def _factors(plan: Plan, rotation: Rotation, positions: Tensor, divisors: Tensor | None = None) -> Tensor:
+    n_dims, sections, mode, n_ctx_orig, base, freq_scale, ext_factor, magnitude, beta_fast, beta_slow, truncate = (
+        rotation
+    )
+    n_pairs, n_tokens, (kinds, powers) = rotation.n_pairs, positions.ne[0] // (len(sections) or 1), _sections(rotation)
+    unscaled = np.zeros(n_pairs)
     if ext_factor:  # YaRN: pairs that turn `beta_fast` times in the original context keep their speed; a ramp follows
         fast, slow = (n_dims * math.log(n_ctx_orig / (b * 2 * math.pi), base) / 2 for b in (beta_fast, beta_slow))
         if truncate:
             fast, slow = math.floor(fast), math.ceil(slow)
         low, high = max(0, fast), min(n_dims - 1, slow)
-        unscaled += ext_factor * (1 - np.clip((pairs - low) / max(0.001, high - low), 0, 1))
+        unscaled += ext_factor * (1 - np.clip((np.arange(n_pairs) - low) / max(0.001, high - low), 0, 1))
         magnitude *= 1 + 0.1 * math.log(1 / freq_scale)
-    frequencies = base ** (-2.0 * pairs / n_dims) * (freq_scale * (1 - unscaled) + unscaled)
-    divisors = dense(plan, divisors) if divisors else table(np.ones(n_dims // 2, np.float32))
-    out = raw_tensor(F32, (n_dims, 2, positions.ne[0], 1), "rope")
-    angles = Angles(dense(plan, positions, I32), table(frequencies.view(I64.dtype)), divisors, out, magnitude, neox)
-    plan.add_split(rope_factors(), angles, out.ne[2], out.nelements * 6)
+    frequencies = base ** (-2.0 * powers / n_dims) * (freq_scale * (1 - unscaled) + unscaled)
+    divisors = dense(plan, divisors) if divisors else table(np.ones(n_pairs, np.float32))
+    out = raw_tensor(F32, (2 * n_pairs, 2, n_tokens, 1), "rope")
+    tables = table(kinds.astype(np.int64) * n_tokens), table(frequencies.view(I64.dtype)), divisors
+    angles = Angles(dense(plan, positions, I32), *tables, out, magnitude, mode != ROPE_TYPE_NORMAL)
+    plan.add_split(rope_factors(), angles, n_tokens, out.nelements * 6)
     return out
 
 
@@ -106,7 +123,9 @@ def rope(neox: bool) -> Body:
 
 def _lower(plan: Plan, node: Tensor) -> None:
     x, factors = dense(plan, node.src[0]), plan.shared(_factors, *node.params, *node.src[1:])
-    plan.add_split(rope(node.params[1]), Rope(x, factors, node), x.nelements // x.ne[0], x.nelements * 0.2)
+    plan.add_split(
+        rope(node.params[0].mode != ROPE_TYPE_NORMAL), Rope(x, factors, node), x.nelements // x.ne[0], x.nelements * 0.2
+    )
 
 
 OPS = {"rope": _lower}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from pyggml.graph.graph import is_in_a_graph
@@ -12,13 +13,15 @@ from pyggml.graph.order import depth_first
 from pyggml.graph.tensor import Tensor, check_types, mismatch, raw_tensor, repeats
 from pyggml.graph.types import F16, F32, FLOATS, I32, REALS
 
-ROPE_TYPE_NORMAL, ROPE_TYPE_NEOX = 0, 2
+ROPE_TYPE_NORMAL, ROPE_TYPE_NEOX, ROPE_TYPE_MROPE, ROPE_TYPE_VISION, ROPE_TYPE_IMROPE = 0, 2, 8, 24, 40
 
 
 class Rotation(NamedTuple):
     """The arguments of `rope_ext` that decide its angles."""
 
     n_dims: int
+    sections: tuple[int, ...]  # none, unless a token has four positions
+    mode: int
     n_ctx_orig: int
     freq_base: float
     freq_scale: float
@@ -27,6 +30,11 @@ class Rotation(NamedTuple):
     beta_fast: float
     beta_slow: float
     truncate: bool
+
+    @property
+    def n_pairs(self) -> int:
+        """How many pairs turn."""
+        return self.n_dims if self.mode == ROPE_TYPE_VISION else self.n_dims // 2
 
 
 class Scoring(NamedTuple):
@@ -66,26 +74,74 @@ def rope_ext(
     the fast pairs unscaled and multiplies `attn_factor` by `1 + 0.1 * ln(1 / freq_scale)`. The ends of its
     ramp are rounded outward to whole pairs, unless `truncate` is false.
     """
+    if mode not in (ROPE_TYPE_NORMAL, ROPE_TYPE_NEOX):
+        check_types("rope", FLOATS, a)
+        raise mismatch("rope", f"the mode must be ROPE_TYPE_NORMAL or ROPE_TYPE_NEOX, not {mode!r}", a)
+    scaling = freq_base, freq_scale, ext_factor, attn_factor, beta_fast, beta_slow
+    return _rope(a, b, c, n_dims, (), mode, n_ctx_orig, scaling, truncate)
+
+
+def rope_multi(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None,
+    n_dims: int,
+    sections: Sequence[int],
+    mode: int = ROPE_TYPE_MROPE,
+    n_ctx_orig: int = 0,
+    freq_base: float = 10000.0,
+    freq_scale: float = 1.0,
+    ext_factor: float = 0.0,
+    attn_factor: float = 1.0,
+    beta_fast: float = 32.0,
+    beta_slow: float = 1.0,
+) -> Tensor:
+    """`rope_ext` with NeoX's pairs and four positions for each token: `b` `[4 * n_tokens]` has a run for each kind.
+
+    The four `sections` count the pairs that each kind turns: in runs with `ROPE_TYPE_MROPE`, and the first three in
+    turn with `ROPE_TYPE_IMROPE`. `ROPE_TYPE_VISION` turns `n_dims` pairs, and each run starts at the highest frequency.
+    """
+    check_types("rope", FLOATS, a)
+    sections = tuple(map(operator.index, sections))
+    if mode not in (ROPE_TYPE_MROPE, ROPE_TYPE_IMROPE, ROPE_TYPE_VISION):
+        raise mismatch("rope", f"the mode must be ROPE_TYPE_MROPE, _IMROPE or _VISION, not {mode!r}", a)
+    if len(sections) != 4 or min(sections) < 0 or not 0 < sum(sections) <= a.ne[0]:
+        raise mismatch("rope", f"sections must be four counts of pairs that fit a head, not {list(sections)}", a)
+    if mode == ROPE_TYPE_VISION and 2 * n_dims != a.ne[0]:
+        raise mismatch("rope", f"with ROPE_TYPE_VISION, n_dims must be half of ne[0], but is {n_dims}", a)
+    scaling = freq_base, freq_scale, ext_factor, attn_factor, beta_fast, beta_slow
+    return _rope(a, b, c, n_dims, sections, mode, n_ctx_orig, scaling, True)
+
+
+def _rope(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None,
+    n_dims: int | None,
+    sections: tuple[int, ...],
+    mode: int,
+    n_ctx_orig: int,
+    scaling: tuple[float, ...],
+    truncate: bool,
+) -> Tensor:
     check_types("rope", FLOATS, a)
     check_types("rope", (I32,), b)
     n_dims = a.ne[0] if n_dims is None else operator.index(n_dims)
-    if b.ne != (a.ne[2], 1, 1, 1):
-        raise mismatch("rope", "values [head_dim, n_head, n_tokens] need positions [n_tokens]", a, b)
+    r = Rotation._make((n_dims, sections, int(mode), operator.index(n_ctx_orig), *map(float, scaling), bool(truncate)))
+    if b.ne != (a.ne[2] * (len(sections) or 1), 1, 1, 1):
+        wanted = "4 * n_tokens" if sections else "n_tokens"
+        raise mismatch("rope", f"values [head_dim, n_head, n_tokens] need positions [{wanted}]", a, b)
     if n_dims % 2 or not 0 < n_dims <= a.ne[0]:
         raise mismatch("rope", f"n_dims must be even, positive and at most ne[0], but is {n_dims}", a)
-    if mode not in (ROPE_TYPE_NORMAL, ROPE_TYPE_NEOX):
-        raise mismatch("rope", f"the mode must be ROPE_TYPE_NORMAL or ROPE_TYPE_NEOX, not {mode!r}", a)
-    if not (0 < freq_base < math.inf and 0 < freq_scale < math.inf):
-        raise mismatch("rope", f"freq_base ({freq_base}) and freq_scale ({freq_scale}) must be positive", a)
-    if ext_factor and not (n_ctx_orig > 0 and beta_fast > 0 and beta_slow > 0 and freq_base != 1):
+    if not (0 < r.freq_base < math.inf and 0 < r.freq_scale < math.inf):
+        raise mismatch("rope", f"freq_base ({r.freq_base}) and freq_scale ({r.freq_scale}) must be positive", a)
+    if r.ext_factor and not (r.n_ctx_orig > 0 and r.beta_fast > 0 and r.beta_slow > 0 and r.freq_base != 1):
         raise mismatch("rope", "YaRN needs a positive n_ctx_orig, beta_fast and beta_slow, and a base other than 1", a)
     if c is not None:
         check_types("rope", (F32,), c)
-        if c.ne[0] < n_dims // 2 or not c.nelements:
-            raise mismatch("rope", f"{n_dims // 2} frequency factors are needed", c)
-    scaling = map(float, (freq_base, freq_scale, ext_factor, attn_factor, beta_fast, beta_slow))
-    params = (Rotation._make((n_dims, operator.index(n_ctx_orig), *scaling, bool(truncate))), mode == ROPE_TYPE_NEOX)
-    return raw_tensor(a.type, a.ne, "rope", (a, b) if c is None else (a, b, c), params)
+        if c.ne[0] < r.n_pairs or not c.nelements:
+            raise mismatch("rope", f"{r.n_pairs} frequency factors are needed", c)
+    return raw_tensor(a.type, a.ne, "rope", (a, b) if c is None else (a, b, c), (r,))
 
 
 def diag_mask_inf(a: Tensor, n_past: int = 0) -> Tensor:

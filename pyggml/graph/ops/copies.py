@@ -8,7 +8,7 @@ import operator
 import numpy as np
 
 from pyggml.errors import ShapeError
-from pyggml.graph.tensor import Tensor, check_types, check_writable, mismatch, raw_tensor, repeats, sizes
+from pyggml.graph.tensor import Four, Tensor, check_types, check_writable, mismatch, raw_tensor, repeats, sizes
 from pyggml.graph.types import ENCODABLE, F32, FLOATS, INTEGERS, TYPES, Type, as_type
 
 WRITE_OPS = frozenset({"cpy", "set_rows"})  # their result is a view of the tensor that they write into
@@ -58,6 +58,11 @@ def cont_3d(a: Tensor, ne0: int, ne1: int, ne2: int) -> Tensor:
 def cont_4d(a: Tensor, ne0: int, ne1: int, ne2: int, ne3: int) -> Tensor:
     """A contiguous copy as `[ne0, ne1, ne2, ne3]`."""
     return cont(a).reshape(ne0, ne1, ne2, ne3)
+
+
+def contiguous_as(a: Tensor, *ne: int) -> Tensor:
+    """`a` as `[*ne]`, copied only if it has gaps."""
+    return (a if a.is_contiguous else cont(a)).reshape(*ne)
 
 
 def cpy(a: Tensor, b: Tensor) -> Tensor:
@@ -125,10 +130,23 @@ def repeat_4d(a: Tensor, ne0: int, ne1: int = 1, ne2: int = 1, ne3: int = 1) -> 
 
 def pad(a: Tensor, p0: int, p1: int = 0, p2: int = 0, p3: int = 0) -> Tensor:
     """`a` with zeros after it in each dimension: `[ne0 + p0, ne1 + p1, ne2 + p2, ne3 + p3]`."""
-    check_types("pad", FLOATS, a)
-    if min(p0, p1, p2, p3) < 0:
-        raise mismatch("pad", f"the padding {[p0, p1, p2, p3]} must not be negative", a)
-    return raw_tensor(a.type, sizes("pad", a.type, map(operator.add, a.ne, (p0, p1, p2, p3))), "pad", (a,))
+    return _padded("pad", a, (0, 0, 0, 0), (p0, p1, p2, p3))
+
+
+def pad_ext(
+    a: Tensor, lp0: int, rp0: int, lp1: int = 0, rp1: int = 0, lp2: int = 0, rp2: int = 0, lp3: int = 0, rp3: int = 0
+) -> Tensor:
+    """`a` with zeros before and after it in each dimension: `[lp0 + ne0 + rp0, ...]`."""
+    return _padded("pad_ext", a, (lp0, lp1, lp2, lp3), (rp0, rp1, rp2, rp3))
+
+
+def _padded(op: str, a: Tensor, before: Four, after: Four) -> Tensor:
+    check_types(op, FLOATS, a)
+    for padding in (before, after):
+        if min(padding) < 0:
+            raise mismatch(op, f"the padding {list(padding)} must not be negative", a)
+    ne = sizes(op, a.type, map(sum, zip(before, a.ne, after, strict=True)))
+    return raw_tensor(a.type, ne, "pad", (a,), tuple(map(operator.index, before)))
 
 
 def arange(start: float, stop: float, step: float = 1.0) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pyggml.graph.ops.copies import cpy
 from pyggml.graph.tensor import Tensor, check_types, mismatch, raw_tensor, repeats
 from pyggml.graph.types import FLOATS, I32
 
@@ -142,6 +143,27 @@ def softplus(a: Tensor) -> Tensor:
 def relu(a: Tensor) -> Tensor:
     """`max(x, 0)` for each element; same shape."""
     return _unary("relu", a)
+
+
+def leaky_relu(a: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    """`x`, or below zero `x * negative_slope`, for each element; same shape. `inplace` writes it into `a`."""
+    result = _unary("leaky_relu", a, negative_slope)
+    return cpy(result, a) if inplace else result
+
+
+def elu(a: Tensor) -> Tensor:
+    """`x`, or below zero `exp(x) - 1`, for each element; same shape."""
+    return _unary("elu", a)
+
+
+def hardsigmoid(a: Tensor) -> Tensor:
+    """`(x + 3) / 6`, held between 0 and 1, for each element; same shape."""
+    return _unary("hardsigmoid", a)
+
+
+def hardswish(a: Tensor) -> Tensor:
+    """`x * hardsigmoid(x)` for each element; same shape."""
+    return _unary("hardswish", a)
 
 
 def silu(a: Tensor) -> Tensor:

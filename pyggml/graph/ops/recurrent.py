@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import operator
+
 import numpy as np
 
 from pyggml.graph.leaves import new_tensor, tensor
-from pyggml.graph.ops.copies import cont_2d
+from pyggml.graph.ops.copies import concat, cont_2d, contiguous_as, pad_ext
 from pyggml.graph.tensor import Tensor, check_types, check_writable, mismatch, raw_tensor, repeats
 from pyggml.graph.types import F32, FLOATS, I32
 
@@ -71,3 +73,31 @@ def ssm_conv(sx: Tensor, c: Tensor) -> Tensor:
     x, no_slots = cont_2d(sx.transpose(), channels, length * n_seqs), tensor(np.full(length * n_seqs, NO_SLOT, "i4"))
     y = causal_conv(x, c, new_tensor(F32, channels * n_past, 0), no_slots, no_slots)
     return y.view_3d(channels, length - n_past, n_seqs, y.nb[1], length * y.nb[1], n_past * y.nb[1]).cont()
+
+
+def gated_delta_net(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor, K: int = 1) -> Tensor:
+    """ggml's form of `delta_rule`, for `n_seqs` sequences of one length. It divides `q` by `sqrt(d)` itself.
+
+    `q`, `k` and `v` are `[d, heads, n_tokens, n_seqs]`, `g` and `beta` `[1, n_v, n_tokens, n_seqs]`, and `state`
+    `[d, d, n_v, n_seqs]`, keys innermost. The result's rows of `d * n_v` values hold all the outputs, and then the
+    states after the last `K` tokens, the latest first.
+    """
+    check_types("gated_delta_net", FLOATS, q, k, v, g, beta, state)
+    d, n_v, n_tokens, n_seqs = v.ne
+    if q.ne != k.ne or k.ne != (d, k.ne[1], n_tokens, n_seqs) or state.ne != (d, d, n_v, n_seqs):
+        problem = "q, k and v [d, heads, n_tokens, n_seqs] need a state [d, d, n_v, n_seqs]"
+        raise mismatch("gated_delta_net", problem, q, k, v, state)
+    if not g.ne == beta.ne == (1, *v.ne[1:]) or operator.index(K) < 1 or not v.nelements:
+        raise mismatch(
+            "gated_delta_net", "g and beta must be [1, n_v, n_tokens, n_seqs], not empty, and K positive", g, beta
+        )
+    # The first K * n_seqs slots are for the result, and the others hold the states to start from.
+    states = pad_ext(state.transpose().cast(F32).reshape(d * d * n_v, n_seqs), 0, 0, K * n_seqs)
+    seq, token = np.divmod(np.arange(n_seqs * n_tokens, dtype=np.int32), n_tokens)
+    age = n_tokens - 1 - token
+    slots = np.where(token == 0, K * n_seqs + seq, NO_SLOT), np.where(age < K, age * n_seqs + seq, NO_SLOT)
+    heads = (contiguous_as(x, *x.ne[:2], len(seq)) for x in (q * d**-0.5, k, v))
+    gates = (contiguous_as(x, n_v, len(seq)) for x in (g, beta))
+    outputs = delta_rule(*heads, *gates, states, *map(tensor, slots))
+    kept = states.view_2d(d * d * n_v, K * n_seqs, states.nb[1]).reshape(d, d, n_v * K * n_seqs).transpose()
+    return concat(outputs.reshape(d * n_v, len(seq)), cont_2d(kept, d * n_v, d * K * n_seqs), 1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 
+from pyggml.graph.ops.copies import concat, contiguous_as
 from pyggml.graph.tensor import Tensor, check_types, mismatch, raw_tensor
 from pyggml.graph.types import F32, FLOATS, I32
 
@@ -32,6 +33,24 @@ def rms_norm(a: Tensor, eps: float = 1e-6) -> Tensor:
 def l2_norm(a: Tensor, eps: float = 1e-12) -> Tensor:
     """Each row as `x / max(sqrt(sum(x * x)), eps)`; same shape."""
     return _normalized("l2_norm", a, eps)
+
+
+def group_norm(a: Tensor, n_groups: int, eps: float = 1e-5) -> Tensor:
+    """`norm` over each group of channels of `a` `[width, height, channels, batch]`; same shape.
+
+    A group has `ceil(channels / n_groups)` channels, and the last one has those that are left.
+    """
+    check_types("group_norm", FLOATS, a)
+    if operator.index(n_groups) < 1:
+        raise mismatch("group_norm", f"n_groups must be positive, not {n_groups}", a)
+    width, height, channels, batch = a.ne
+    x, group = contiguous_as(a, width * height * channels, batch), width * height * -(-channels // n_groups)
+    n_whole, rest = divmod(x.ne[0], group or 1)
+    result = _normalized("norm", x.view_3d(group, n_whole, batch, group * x.nb[0], x.nb[1]), eps)
+    if rest:
+        last = _normalized("norm", x[..., -rest:], eps)
+        result = concat(result.reshape(group * n_whole, batch), last)
+    return result.reshape(*a.ne)
 
 
 def sum(a: Tensor) -> Tensor:
