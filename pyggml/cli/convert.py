@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -35,14 +36,14 @@ def convert(
 
     type = as_type(outtype, ENCODABLE)
     files = open_model(source)
-    path = _destination(files, output or outfile or Path(), f"{files.name}-{type}.gguf")
+    path = _destination(files, output or outfile or Path(), re.sub("[:/]", "-", f"{files.name}-{type}.gguf"))
     gg.load(source).close()  # checks the weights against the settings
 
     metadata = files.metadata | {"general.file_type": _FILE_TYPES[type], "general.quantization_version": 2}
     if files.folder:
         n_vocab = files.tensors["token_embd.weight"].ne[1]
         if gg.Tokenizer(files).available:
-            metadata |= gguf_keys(files.folder, n_vocab)
+            metadata |= gguf_keys(files.folder, n_vocab, lambda message: note(f"warning: {message}"))
         else:
             note(f"warning: {files.folder} has no tokenizer.json, so the file will take token ids and not text")
             metadata |= {"tokenizer.ggml.model": "none", f"{metadata['general.architecture']}.vocab_size": n_vocab}
@@ -68,7 +69,8 @@ def _destination(files: ModelFiles, path: Path, default_name: str) -> Path:
         raise ValueError(f"{path} exists; give that name as the output to replace it")
     if not path.exists():
         return path
-    inputs = [*files.paths, *(files.folder.glob("*.j*") if files.folder else ())]  # .json and .jinja
+    inputs = [*files.paths, *(files.folder.iterdir() if files.folder else ())]
+    inputs = [file for file in inputs if file in files.paths or file.suffix.lower() != ".gguf"]
     if any(file.exists() and path.samefile(file) for file in inputs):
         raise ValueError(f"{path} is part of the input; give another name for the output")
     if not path.is_file():

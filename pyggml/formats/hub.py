@@ -1,114 +1,199 @@
-"""Download from the Hugging Face hub: only the files that are needed, and no request at all once they are here."""
+"""Download from the Hugging Face hub: only the files that are needed, and no request at all once they are here.
+
+Other programs share the cache, and may have fetched any part of any commit. A file that is not there may be missing, or
+may not exist. So the list of a commit's files is kept too: a snapshot is whole when it has all that we want of them.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import re
-from collections.abc import Iterable
+import threading
+import warnings
+from concurrent.futures import Future
+from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Literal
 
+from pyggml.atomic import replacing
 from pyggml.errors import ModelError
 from pyggml.formats import checkpoint_config
-from pyggml.formats.gguf_reader import SPLIT_SUFFIX, split_names
+from pyggml.formats.gguf_names import choose_gguf
+from pyggml.formats.gguf_reader import split_names
 from pyggml.formats.safetensors_reader import INDEX, SINGLE, weight_files
 from pyggml.formats.settings import Settings
 
 HUB_ID = re.compile(
-    r"(?:(?:https://)?(?:hf|huggingface)\.co/)?"
-    r"(?P<repo>[A-Za-z0-9][\w.-]*/\w[\w.-]*)(?<!\.gguf)(?<!\.safetensors)/?(?::(?P<tag>[\w.-]+))?",
+    r"(?P<site>(?:https://)?(?:hf|huggingface)\.co/)?(?P<repo>[A-Za-z0-9][\w.-]*/\w[\w.-]*)"
+    r"(?(site)|(?i:(?<!\.gguf)(?<!\.safetensors)(?<!\.json)))/?(?::(?P<tag>[\w.-]+))?",  # those are mistyped paths
     re.ASCII,
 )
-DEFAULT_TAG = "Q4_K_M"
+PATIENCE = 5.0  # seconds to wait for the hub, when the cache has a model that can do without it
 
-_SMALL_FILES = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "tokenizer.json",  # after the others, so that it shows that they have all arrived
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+_SETTINGS = (
+    *("config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+    *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json", "[0-9]*_*/config.json"),
 )
+_MODULE_WEIGHTS = "[1-9]*_*/model.safetensors"  # of sentence-transformers' later stages
+
+Need = Literal["model", "tokenizer", "adapter"]
+_ESSENTIAL: dict[Need, list[tuple[str, ...]]] = {  # one of each; a repository without them must have a GGUF file
+    "model": [("config.json",), (SINGLE, INDEX)],
+    "tokenizer": [TOKENIZER_FILES],
+    "adapter": [(name,) for name in ADAPTER_FILES],
+}
 
 
-def fetch(repo: str, tag: str | None, *, weights: bool = True) -> Path:
+def fetch(repo: str, tag: str | None, need: Need) -> Path:
     """The cached GGUF file or checkpoint folder, downloaded first if any of it is missing."""
-    if found := _cached(repo, tag, weights):
+    main, *older = _snapshots(repo)
+    if found := _whole(main, tag, need):
         return found
     from huggingface_hub import errors
 
+    # Failing the hub: a whole snapshot of an earlier day, or else one that at least runs.
+    choices = [_whole(folder, tag, need) for folder in older]
+    partial = [] if tag else [folder for folder in (main, *older) if _runs(folder, need)]
+    fallback = next(filter(None, choices), None) or max(partial, key=_has_tokenizer, default=None)
     try:
-        return _download(repo, tag, weights)
-    except errors.GatedRepoError as error:
-        raise ModelError(
-            f"{repo} is gated: accept its terms on its hub page, then log in with `hf auth login` or set HF_TOKEN"
-        ) from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise ModelError(
-            f"{repo} is neither a local path nor a repository on the hub; "
-            "if it is private, log in with `hf auth login` or set HF_TOKEN"
-        ) from error
-    except ModelError:
-        raise
+        # Complete the commit whose weights are here, rather than change the model. Main may move during a download.
+        for revision in (main.name if need != "tokenizer" and main in partial else "main", "main"):
+            with contextlib.suppress(errors.RevisionNotFoundError):
+                if found := _download(repo, revision, tag, need, PATIENCE if fallback else None):
+                    return found
+        raise OSError("its main branch is missing, or keeps changing")
     except Exception as error:  # the HTTP library, and so its exceptions, differs between versions of huggingface_hub
-        if not tag and (folder := _snapshot(repo)) and _has_weights(folder):
-            return folder  # without a tokenizer, which cannot be had now
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise ModelError(f"{repo} is not a local path, and it could not be downloaded: {reason}") from error
+        if isinstance(error, ModelError) and not (fallback and tag):
+            raise
+        if fallback is None:
+            raise ModelError(_explanation(repo, error)) from error
+        if need != "adapter" and fallback in partial and not (fallback / "tokenizer_config.json").exists():
+            warnings.warn(f"{repo} may lack its tokenizer's settings, and the hub cannot be reached", stacklevel=2)
+        return fallback
 
 
-def choose_gguf(names: Iterable[str], tag: str | None, origin: object) -> str:
-    """The first part of the model that `tag` names. With no tag: the only model, or else the Q4_K_M one."""
-    models = sorted({split_names(name)[0] for name in names if name.endswith(".gguf") and "mmproj" not in name})
-    if not models:
-        raise ModelError(f"{origin} has no GGUF file" + ("" if tag else " and no safetensors checkpoint"))
-    if not tag and len(models) == 1:
-        return models[0]
-    ending = re.compile(rf"(^|[-._/]){re.escape((tag or DEFAULT_TAG).removesuffix('.gguf'))}\.gguf$", re.IGNORECASE)
-    if not (found := [name for name in models if ending.search(SPLIT_SUFFIX.sub(".gguf", name))]):
-        raise ModelError(f"{origin} has no {tag or DEFAULT_TAG} file; choose one of: {', '.join(models)}")
-    return min(found, key=len)
+def adapter_error(origin: object) -> ModelError:
+    """The error for an adapter in a model's place."""
+    return ModelError(f"{origin} is a LoRA adapter: give it as lora= or --lora, with its base model")
 
 
-def _snapshot(repo: str) -> Path | None:
-    """The cache's folder for the main branch. Its layout is documented, and the library's lookup is slow to import."""
+def _explanation(repo: str, error: Exception) -> str:
+    from huggingface_hub import errors
+
+    log_in = "log in with `hf auth login` or set HF_TOKEN"
+    if isinstance(error, errors.GatedRepoError):
+        return f"{repo} is gated: accept its terms on its hub page, then {log_in}"
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return f"{repo} is neither a local path nor a repository on the hub; if it is private, {log_in}"
+    reason = str(error).strip().partition("\n")[0] or type(error).__name__
+    return f"{repo} is not a local path, and it could not be downloaded: {reason}"
+
+
+def _snapshots(repo: str) -> list[Path]:
+    """The main branch's folder, which may not exist, and then its earlier ones from the newest.
+
+    The cache's layout is documented, and the library's lookup is slow to import.
+    """
     from huggingface_hub.constants import HF_HUB_CACHE
 
     root = Path(HF_HUB_CACHE, "models--" + repo.replace("/", "--"))
-    try:
-        return root / "snapshots" / (root / "refs" / "main").read_text().strip()
-    except OSError:
+    branches, folders = {}, []
+    with contextlib.suppress(OSError):
+        branches = {ref: ref.read_text(errors="replace").strip() for ref in root.glob("refs/**/*") if ref.is_file()}
+        folders = sorted(root.glob("snapshots/*/"), key=lambda folder: -folder.stat().st_mtime)
+    main = root / "snapshots" / (branches.get(root / "refs" / "main") or "none")
+    return [main, *(folder for folder in folders if folder.name not in branches.values())]
+
+
+def _listing(folder: Path) -> Path:
+    return folder.parents[1] / ".pyggml-files-v1" / folder.name
+
+
+def _whole(folder: Path, tag: str | None, need: Need) -> Path | None:
+    """The model, if the snapshot has all of it."""
+    if not tag and _runs(folder, need):
+        if need == "adapter":
+            return folder
+        with contextlib.suppress(OSError, UnicodeError):
+            available = _listing(folder).read_text("utf-8").split("\n")
+            if all((folder / name).exists() for name in _small_files(available, need)):
+                return folder
         return None
+    with contextlib.suppress(ModelError):
+        first = choose_gguf((path.relative_to(folder).as_posix() for path in folder.rglob("*")), tag, folder)
+        if all((folder / name).exists() for name in split_names(first)):
+            return folder / first
+    return None
 
 
-def _has_weights(folder: Path) -> bool:
-    return all(path.exists() for path in (folder / "config.json", *weight_files(folder)))
+def _runs(folder: Path, need: Need) -> bool:
+    """Whether the folder has the files that nothing can be done without."""
+    if need == "tokenizer":
+        return _has_tokenizer(folder)
+    names = ADAPTER_FILES if need == "adapter" else ("config.json", *(path.name for path in weight_files(folder)))
+    return all((folder / name).exists() for name in names)
 
 
-def _cached(repo: str, tag: str | None, weights: bool) -> Path | None:
-    if (folder := _snapshot(repo)) is None:
-        return None
-    if not tag and (folder / "tokenizer.json").exists() and (not weights or _has_weights(folder)):
+def _has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in TOKENIZER_FILES)
+
+
+def _small_files(available: list[str], need: Need) -> list[str]:
+    """What a checkpoint needs beside its main weights."""
+    if need == "adapter":
+        return list(ADAPTER_FILES)
+    vocabulary = ("tokenizer.json",) if "tokenizer.json" in available else (*TOKENIZER_FILES, "merges.txt")
+    patterns = (*_SETTINGS, *vocabulary, *([_MODULE_WEIGHTS] if need == "model" else []))
+    return [name for pattern in patterns for name in available if fnmatchcase(name, pattern)]
+
+
+def _list_files(repo: str, revision: str, timeout: float | None) -> list[str]:
+    """The library's call has no time limit, and a network that drops packets would hold it for minutes."""
+    from huggingface_hub import list_repo_files
+
+    answer: Future[list[str]] = Future()
+
+    def ask() -> None:
+        try:
+            answer.set_result(list_repo_files(repo, revision=revision))
+        except Exception as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=ask, daemon=True).start()
+    return answer.result(timeout)
+
+
+def _download(repo: str, revision: str, tag: str | None, need: Need, timeout: float | None) -> Path | None:
+    """The model, or None if its files came from different commits because the branch moved meanwhile."""
+    from huggingface_hub import hf_hub_download
+
+    folders: set[Path] = set()
+
+    def get(names: list[str]) -> Path:
+        for name in names:
+            folder = Path(hf_hub_download(repo, name, revision=revision)).parents[name.count("/")]
+            folders.add(folder)
         return folder
-    try:
-        first = choose_gguf((path.relative_to(folder).as_posix() for path in folder.rglob("*.gguf")), tag, repo)
-    except ModelError:
-        return None
-    return folder / first if all((folder / name).exists() for name in split_names(first)) else None
 
-
-def _download(repo: str, tag: str | None, weights: bool) -> Path:
-    from huggingface_hub import hf_hub_download, list_repo_files
-
-    def get(names: Iterable[str]) -> Path:
-        return [Path(hf_hub_download(repo, name)) for name in names][0]  # noqa: RUF015 - each one is downloaded
-
-    available = list_repo_files(repo)
-    needed = [{"config.json"}, {SINGLE, INDEX}] if weights else [{"tokenizer.json"}]
-    if tag or not all(either.intersection(available) for either in needed):
-        return get(split_names(choose_gguf(available, tag, repo)))
-    folder = get(name for name in _SMALL_FILES if name in available).parent
-    if weights:  # refuse an unsupported model before fetching gigabytes
+    available = _list_files(repo, revision, timeout)
+    if tag or not all(set(either).intersection(available) for either in _ESSENTIAL[need]):
+        if need == "model" and not tag and ADAPTER_FILES[0] in available:
+            raise adapter_error(repo)
+        first = choose_gguf(available, tag, repo)
+        found = get(split_names(first)) / first
+        return found if len(folders) == 1 else None
+    folder = get(_small_files(available, need))
+    if need == "model" and len(folders) == 1:  # refuse an unsupported model before fetching gigabytes
         checkpoint_config.translate(*checkpoint_config.complete(Settings.read(folder / "config.json")))
         get([SINGLE if SINGLE in available else INDEX])
-        get(path.name for path in weight_files(folder))
+        get([path.name for path in weight_files(folder)])
+    if len(folders) > 1:
+        return None
+    with contextlib.suppress(OSError):  # with a cache that we cannot write to, the next process asks again
+        _listing(folder).parent.mkdir(exist_ok=True)
+        with replacing(_listing(folder)) as draft:
+            draft.write_text("\n".join(available), "utf-8")
     return folder

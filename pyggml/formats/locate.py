@@ -1,4 +1,4 @@
-"""Find the files of whatever names a model: a file, a folder or a hub id."""
+"""Find the files of whatever names a model: a file, a folder, a hub id or a model in Ollama's store."""
 
 from __future__ import annotations
 
@@ -6,28 +6,74 @@ import os
 from pathlib import Path
 
 from pyggml.errors import ModelError
-from pyggml.formats import hub
+from pyggml.formats import hub, ollama
+from pyggml.formats.gguf_names import choose_gguf, gguf_models
+from pyggml.formats.gguf_reader import read_metadata
+from pyggml.formats.hub import ADAPTER_FILES, TOKENIZER_FILES, Need
+from pyggml.formats.safetensors_reader import INDEX, SINGLE
+
+__all__ = ["TOKENIZER_FILES", "Source", "locate", "locate_adapter"]
 
 Source = str | os.PathLike[str]
 
 
 def locate(source: Source, *, weights: bool = True) -> tuple[Path, str]:
-    """A GGUF file or a checkpoint's folder, and a name for it. A local path wins over a hub id."""
+    """A GGUF file or a checkpoint's folder, and a name for it. A local path wins over any other reading."""
+    return _find(source, "model" if weights else "tokenizer")
+
+
+def locate_adapter(source: Source) -> Path:
+    """A LoRA adapter's GGUF file or PEFT folder."""
+    return _find(source, "adapter")[0]
+
+
+def _find(source: Source, need: Need) -> tuple[Path, str]:
     text = os.fspath(source)
     path = Path(os.path.abspath(os.path.expanduser(text)))
-    if not text or not os.path.exists(path):
-        if isinstance(source, str) and (match := hub.HUB_ID.fullmatch(text)):
-            return hub.fetch(match["repo"], match["tag"], weights=weights), match["repo"].partition("/")[2]
-        raise ModelError(
-            f"there is no file or folder {text!r:.300}; give a GGUF file, a checkpoint folder, "
-            "or a hub id such as owner/name or owner/name:Q4_K_M"
-        )
-    if path.is_file() and path.suffix in (".safetensors", ".json"):
-        path = path.parent
-    if path.is_dir() and not (path / ("model.safetensors" if weights else "tokenizer.json")).exists():
-        names = [file.name for file in path.glob("*.gguf")]
-        if names and not (path / "model.safetensors.index.json").exists():
-            path /= hub.choose_gguf(names, None, path)
-        elif not (path / "config.json").exists():
-            raise ModelError(f"{path} is not a model's folder: it has neither config.json nor a GGUF file")
-    return path, path.name
+    if text and os.path.exists(path):
+        try:
+            if not path.is_dir() and path.suffix.lower() in (".safetensors", ".json"):
+                path = path.parent
+            path = _inside(path, need) if path.is_dir() else path
+        except OSError as error:
+            raise ModelError(f"cannot read {path}: {error.strerror}") from error
+        return path, path.name
+    if os.path.islink(path):
+        raise ModelError(f"{path} is a link to {os.readlink(path)}, which does not exist")
+    if isinstance(source, str) and text.startswith(ollama.PREFIX):
+        return ollama.find(text.removeprefix(ollama.PREFIX))
+    if isinstance(source, str) and (match := hub.HUB_ID.fullmatch(text)):
+        return hub.fetch(match["repo"], match["tag"], need), match["repo"].partition("/")[2]
+    raise ModelError(
+        f"there is no file or folder {text!r:.300}; give a GGUF file, a checkpoint folder, "
+        "a hub id such as owner/name or owner/name:Q4_K_M, or ollama:name:tag"
+    )
+
+
+def _inside(folder: Path, need: Need) -> Path:
+    def has(*names: str) -> bool:
+        return any((folder / name).exists() for name in names)
+
+    if has(*{"model": (SINGLE, INDEX), "tokenizer": ("tokenizer.json", INDEX), "adapter": ADAPTER_FILES[1:]}[need]):
+        return folder
+    if need == "model" and has(*ADAPTER_FILES) and not has("config.json"):
+        raise hub.adapter_error(folder)
+    names = gguf_models(file.name for file in folder.iterdir() if file.is_file())
+    if not names and not has("config.json"):  # large models have a folder for each type, as in Q8_0/name-Q8_0.gguf
+        names = gguf_models(file.relative_to(folder).as_posix() for file in folder.glob("*/*") if file.is_file())
+        names = [name for name in names if name.partition("/")[0].lower() in name.partition("/")[2].lower()]
+    if len(names) > 1:
+        names = [name for name in names if _is_adapter(folder / name) == (need == "adapter")]
+    if names:
+        return folder / choose_gguf(names, None, folder)
+    if need == "adapter" and not has(*ADAPTER_FILES):
+        raise ModelError(f"{folder} is not an adapter's folder: it has neither adapter_config.json nor a GGUF adapter")
+    if need != "adapter" and not has("config.json", *(TOKENIZER_FILES if need == "tokenizer" else ())):
+        raise ModelError(f"{folder} is not a model's folder: it has neither config.json nor a GGUF file")
+    return folder
+
+
+def _is_adapter(path: Path) -> bool:
+    """A merged model may be named like one, so only its header tells."""
+    named_so = any(word in path.name.lower() for word in ("lora", "adapter"))
+    return named_so and read_metadata(path).get("general.type") == "adapter"

@@ -15,17 +15,21 @@ class Scheme(NamedTuple):
 
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"  # a word takes along the space or sign before it
+_ENDINGS = "'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
 
 
-def _llama3(digits: str) -> str:
-    endings = "'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])"
-    return rf"{endings}|{_LEAD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+def _llama3(digits: str, letters: str = r"\p{L}") -> str:
+    return rf"{_ENDINGS}|{_LEAD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
 
 
-# As in llama.cpp, only ASCII letters have a case here.
-_UPPER, _LOWER = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
-_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+def _by_case(upper: str, lower: str, ending: str, digits: str) -> str:
+    words = rf"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
+    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+
+
+_TEKKEN = _by_case(r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]", "", r"\p{N}")  # as in llama.cpp: ASCII's cases
+_GPT4O = _by_case(r"[\p{L}\p{M}&&\P{Ll}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]", f"(?:{_ENDINGS})?", r"\p{N}{1,3}")
 
 _EAST_ASIAN = r"[\u0800-\u9fa5\uac00-\ud7ff]+"
 _CASED_LETTERS = (  # DeepSeek's own list, which no Unicode property gives
@@ -47,6 +51,8 @@ SCHEMES = {
     "llama-bpe": Scheme((_llama3(r"\p{N}{1,3}"),), whole_words=True, add_bos=True),
     "dbrx": Scheme((_llama3(r"\p{N}{1,3}"),)),
     "qwen2": Scheme((_llama3(r"\p{N}"),)),
+    "qwen35": Scheme((_llama3(r"\p{N}", r"\p{L}\p{M}"),)),
+    "gpt-4o": Scheme((_GPT4O,), whole_words=True),
     "tekken": Scheme((_TEKKEN,), whole_words=True, add_bos=True),
     "deepseek-llm": Scheme(
         (
@@ -68,13 +74,13 @@ SCHEMES = {
     ),
 }
 
+# Other names in files. A converted model gets the name in SCHEMES.
 ALIASES = {
-    "starcoder": "smollm",
-    "refact": "smollm",
-    "llama3": "llama-bpe",
-    "llama-v3": "llama-bpe",
-    "falcon3": "llama-bpe",
-    "smaug-bpe": "dbrx",
-    "deepseek-r1-qwen": "qwen2",
-    "pixtral": "tekken",
+    **dict.fromkeys(("phi-2", "roberta-bpe"), SCHEMES["gpt-2"]),
+    **dict.fromkeys(("starcoder", "refact"), SCHEMES["smollm"]),
+    **dict.fromkeys(("llama3", "llama-v3", "falcon3", "lfm2"), SCHEMES["llama-bpe"]),
+    "glm4": SCHEMES["llama-bpe"]._replace(add_bos=False),
+    **dict.fromkeys(("smaug-bpe", "chatglm-bpe"), SCHEMES["dbrx"]),
+    "deepseek-r1-qwen": SCHEMES["qwen2"],
+    "pixtral": SCHEMES["tekken"],
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,8 +13,7 @@ from typing import TYPE_CHECKING, Any
 from pyggml.errors import ModelError
 from pyggml.formats import ModelFiles
 from pyggml.formats.gguf_reader import read_metadata
-from pyggml.formats.locate import Source, locate
-from pyggml.formats.settings import Settings
+from pyggml.formats.locate import TOKENIZER_FILES, Source, locate
 from pyggml.text.escape import MARK, Escaper, keep_marks
 
 if TYPE_CHECKING:
@@ -40,29 +40,40 @@ class Tokenizer:
         """The tokenizer of a GGUF file, checkpoint folder or hub id. No weight is read."""
         path, name = locate(source, weights=False)
         return cls(
-            ModelFiles(name, {}, {}, folder=path) if path.is_dir() else ModelFiles(name, read_metadata(path), {})
+            ModelFiles(name, {}, {}, folder=path) if path.is_dir() else ModelFiles(name, read_metadata(path, name), {})
         )
 
     @cached_property
     def available(self) -> bool:
         """Whether the model has a vocabulary. Without one it can still be run on token ids."""
         if self._files.folder:
-            return (self._files.folder / "tokenizer.json").exists()
+            return any((self._files.folder / name).exists() for name in TOKENIZER_FILES)
         return self._files.metadata.get("tokenizer.ggml.model", "none") not in ("none", "no_vocab")
 
     @cached_property
     def chat_template(self) -> str | None:
         """The Jinja source that `encode_chat` uses, or None. Assign to it to use another."""
-        from pyggml.text.vocabulary import checkpoint_template
+        return self._templates.get("default")
 
-        if self._files.folder:
-            return checkpoint_template(self._files.folder)
-        return Settings(self._files.metadata, self._files.name).get("tokenizer.chat_template", str, "") or None
+    def template_for(self, tools: object) -> str | None:
+        """The template for a chat with these tools, or without any. Some models have a second one for tools."""
+        with contextlib.suppress(ModelError):  # the model's own may be broken, and replaced
+            if tools and self.chat_template == self._templates.get("default"):
+                return self._templates.get("tool_use", self.chat_template)
+        return self.chat_template
+
+    @cached_property
+    def _templates(self) -> dict[str, str]:
+        from pyggml.text.from_checkpoint import checkpoint_templates
+        from pyggml.text.from_gguf import gguf_templates
+
+        files = self._files
+        return checkpoint_templates(files.folder) if files.folder else gguf_templates(files.metadata, files.name)
 
     @property
     def bos_id(self) -> int | None:
         """The token that `encode` puts first, if the model wants one."""
-        return self._vocabulary.named.get("bos") if self._vocabulary.add_bos else None
+        return self.vocabulary.named.get("bos") if self.vocabulary.add_bos else None
 
     @property
     def stop_ids(self) -> frozenset[int]:
@@ -74,18 +85,16 @@ class Tokenizer:
         except ModelError:  # a broken template matters only to a chat
             template = None
         if template not in self._turn_ends:
-            self._turn_ends[template] = frozenset(self._vocabulary.stop_ids | (self._turn_end() if template else set()))
+            written = self._turn_end() - self.vocabulary.message_ends if template else set()
+            self._turn_ends[template] = frozenset(self.vocabulary.stop_ids | written)
         return self._turn_ends[template]
 
     def encode(self, text: str, *, add_special: bool = True, parse_special: bool = False) -> list[int]:
         """The ids. `add_special` adds BOS if the model wants it; `parse_special` reads `<|im_end|>` as one token."""
         if not isinstance(text, str):
             raise TypeError(f"the text should be a str, not {type(text).__name__}")
-        vocabulary = self._vocabulary
-        ids = self._encode(keep_marks(text) if parse_special else self._escaper.text(text))
-        if add_special and vocabulary.add_eos and "eos" in vocabulary.named:
-            ids.append(vocabulary.named["eos"])
-        return self._with_bos(ids) if add_special else ids
+        ids = self.encode_escaped(keep_marks(text) if parse_special else self.escaper.text(text))
+        return self.vocabulary.framed(ids) if add_special else ids
 
     def encode_chat(
         self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **variables: Any
@@ -96,7 +105,7 @@ class Tokenizer:
         """
         from pyggml.text.template import render
 
-        vocabulary = self._vocabulary
+        vocabulary = self.vocabulary
         if not self.chat_template:
             raise ModelError(
                 f"{self._files.name} has no chat template, so it is probably a base model: continue a text with "
@@ -104,19 +113,19 @@ class Tokenizer:
             )
         if isinstance(messages, str | Mapping) or not messages:
             raise ValueError('messages should be a list like [{"role": "user", "content": "Hello"}]')
-        variables = self._escaper.everything(variables | {"messages": [_checked(message) for message in messages]})
+        variables = self.escaper.everything(variables | {"messages": [_checked(message) for message in messages]})
         tokens = {f"{name}_token": vocabulary.tokens[id] for name, id in vocabulary.named.items()}
         text = render(self.chat_template, tokens | variables | {"add_generation_prompt": add_generation_prompt})
-        return self._with_bos(self._encode(text))
+        return self._with_bos(self.encode_escaped(text))
 
     def decode(self, ids: Iterable[int], *, special: bool = False) -> str:
         """The text of the ids; control tokens are left out unless `special`. Broken characters become U+FFFD."""
         text = b"".join(self.piece(id, special=special) for id in ids).decode(errors="replace")
-        return text.removeprefix(" ") if self._vocabulary.space_prefix else text
+        return text.removeprefix(" ") if self.vocabulary.space_prefix else text
 
     def piece(self, id: int, *, special: bool = True) -> bytes:
         """One token's bytes, which may be only part of a character. A control token gives none unless `special`."""
-        vocabulary, id = self._vocabulary, operator.index(id)
+        vocabulary, id = self.vocabulary, operator.index(id)
         if not 0 <= id < len(vocabulary.tokens):
             size = max(len(vocabulary.tokens), self._n_rows)
             if not 0 <= id < size:
@@ -125,32 +134,36 @@ class Tokenizer:
         return vocabulary.piece(id) if special or id not in vocabulary.control else b""
 
     @cached_property
-    def _vocabulary(self) -> Vocabulary:
+    def vocabulary(self) -> Vocabulary:
+        """The tokens and their encoder, for pyggml's own modules."""
         from tokenizers import normalizers
 
-        from pyggml.text import vocabulary
+        from pyggml.text.from_checkpoint import from_checkpoint
+        from pyggml.text.from_gguf import from_gguf
 
         files = self._files
         if not self.available:
             lacks = "tokenizer.json" if files.folder else "vocabulary"
             raise ModelError(f"{files.name} has no {lacks}, so it takes token ids and not text")
-        if files.folder:
-            read = vocabulary.from_checkpoint(files.folder)
-        else:
-            read = vocabulary.from_gguf(files.metadata, files.name)
+        read = from_checkpoint(files.folder) if files.folder else from_gguf(files.metadata, files.name)
         own = [read.encoder.normalizer] if read.encoder.normalizer else []
         read.encoder.normalizer = normalizers.Sequence([normalizers.Replace(MARK, ""), *own])
         return read
 
     @cached_property
-    def _escaper(self) -> Escaper:
-        return Escaper(self._vocabulary.tokens[id] for id in self._vocabulary.control)
+    def escaper(self) -> Escaper:
+        """Hides the control tokens in a text from `encode_escaped`."""
+        return Escaper(self.vocabulary.tokens[id] for id in self.vocabulary.control)
 
-    def _encode(self, escaped: str) -> list[int]:
+    def encode_escaped(self, escaped: str) -> list[int]:
+        """The ids of a text in which every control token that `escaper` has not hidden is meant as one."""
         if not escaped.isascii() and (bad := _SURROGATE.search(escaped)):
             raise ValueError(f"the text is not valid Unicode: it has the lone surrogate {bad[0]!a}")
         # Unlike the encoder's `encode`, this call releases the GIL.
-        return list(self._vocabulary.encoder.encode_batch([escaped], add_special_tokens=False)[0].ids)
+        return list(self.vocabulary.encoder.encode_batch([escaped], add_special_tokens=False)[0].ids)
+
+    _vocabulary = property(lambda self: self.vocabulary)
+    _escaper = property(lambda self: self.escaper)
 
     def _with_bos(self, ids: list[int]) -> list[int]:
         return ids if self.bos_id is None or ids[:1] == [self.bos_id] else [self.bos_id, *ids]
@@ -167,7 +180,7 @@ class Tokenizer:
             return set()
         before = b""
         for id in ids:
-            if id in self._vocabulary.control and before.rstrip().endswith(answer.encode()):
+            if id in self.vocabulary.control and before.rstrip().endswith(answer.encode()):
                 return {id}
             before = before[-64:] + self.piece(id)
         return set()

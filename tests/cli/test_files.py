@@ -104,3 +104,49 @@ def test_an_interrupted_write_leaves_the_old_file_and_nothing_else(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         gguf_writer.write_gguf(broken, tmp_path / "m.gguf")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_every_end_token_and_template_survives_converting(cli, tmp_path):
+    folder = checkpoint_copy(tmp_path, "qwen2")
+    edit_json(folder / "generation_config.json", eos_token_id=[2, 50, 51, 52, 53])
+    templates = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "plain"}]
+    edit_json(folder / "tokenizer_config.json", chat_template=templates)
+    assert "only pyggml will stop at 52, 53" in cli("convert", folder, tmp_path / "a.gguf").stderr
+    cli("convert", tmp_path / "a.gguf", tmp_path / "b.gguf")
+    for source in (folder, tmp_path / "a.gguf", tmp_path / "b.gguf"):
+        tokenizer = gg.Tokenizer.load(source)
+        assert tokenizer.stop_ids == {2, 3, 50, 51, 52, 53}
+        assert (tokenizer.template_for(None), tokenizer.template_for([{}])) == ("plain", "tools")
+
+
+def test_converting_a_gguf_file_keeps_each_value_and_its_type(cli, tmp_path):
+    files, kinds = open_model(REFERENCE / "llama/model.gguf"), gguf.GGUFValueType
+    writer = gguf.GGUFWriter(tmp_path / "in.gguf", "llama")
+    for field in gguf.GGUFReader(REFERENCE / "llama/model.gguf").fields.values():
+        if not field.name.startswith(("GGUF.", "general.architecture")):
+            writer.add_key_value(field.name, field.contents(), field.types[0], field.types[-1])
+    writer.add_custom_alignment(64)
+    odd = [(7, kinds.UINT8), (5, kinds.INT32), (0.1, kinds.FLOAT64), (b"\xff", kinds.STRING), ("", kinds.STRING)]
+    for i, (value, kind) in enumerate(odd):
+        writer.add_key_value(f"one.{i}", value, kind)
+        writer.add_key_value(f"many.{i}", [value, value], kinds.ARRAY, kind)
+    writer.add_key_value("large", [2**40, 1], kinds.ARRAY, kinds.UINT64)
+    for name, tensor in files.tensors.items():
+        writer.add_tensor(name, tensor.floats())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+    cli("convert", tmp_path / "in.gguf", tmp_path / "out.gguf", "--outtype", "f32")
+    before, after = (gguf.GGUFReader(tmp_path / name) for name in ("in.gguf", "out.gguf"))
+    for name in before.fields.keys() - {"general.file_type", "GGUF.kv_count"}:
+        assert [part.tobytes() for part in after.fields[name].parts] == [p.tobytes() for p in before.fields[name].parts]
+    assert {t.name: t.data.tobytes() for t in after.tensors} == {t.name: t.data.tobytes() for t in before.tensors}
+
+
+def test_new_values_of_each_kind_are_written(tmp_path):
+    metadata = {"none": [], "bools": [True, False], "ints": [0, -2], "mixed": [1, 0.5], "big": 2**40, "below": -1}
+    gguf_writer.write_gguf(ModelFiles("", metadata, {}), tmp_path / "m.gguf")
+    fields = gguf.GGUFReader(tmp_path / "m.gguf").fields
+    assert {key: fields[key].contents() for key in metadata} == metadata

@@ -6,6 +6,7 @@ import pytest
 
 from pyggml import ModelError
 from pyggml.formats import open_model
+from pyggml.formats.gguf_file import read_gguf
 from tests.formats.files import MODELS, REFERENCE, write_gguf
 
 ARRAYS = {f"t{i}.weight": np.arange(64 * (i + 1), dtype=np.float32).reshape(-1, 32) for i in range(5)}
@@ -96,9 +97,24 @@ def test_a_missing_renamed_or_swapped_part_is_named(tmp_path):
         open_model(first.rename(tmp_path / "alone.gguf"))
 
 
-def test_a_vocabulary_larger_than_the_embeddings_is_refused(tmp_path):
-    path = write_gguf(
-        tmp_path / "m", {"tokenizer.ggml.tokens": list("abc")}, {"token_embd.weight": ARRAYS["t0.weight"]}
-    )
+def test_any_file_is_read_without_an_architecture(tmp_path):
+    kinds = gguf.GGMLQuantizationType
+    values = np.random.default_rng(0).standard_normal((2, 256), np.float32)
+    blocks = {kind: gguf.quantize(values, kind) for kind in (kinds.Q8_0, kinds.TQ2_0)}
+    plain = {"conv": values.reshape(2, 4, 8, 8), "f64": np.array([0.5, 2]), "i8": np.array([-3, 4], np.int8)}
+    arrays = plain | {kind.name: (data, kind) for kind, data in blocks.items()}
+    path = write_gguf(tmp_path / "m", {"general.architecture": "mnist", "labels": ["a", "b"]}, arrays)
+
+    metadata, tensors = read_gguf(path)
+    assert metadata == {"general.architecture": "mnist", "labels": ["a", "b"]}
+    for name, array in (plain | {kind.name: gguf.dequantize(data, kind) for kind, data in blocks.items()}).items():
+        np.testing.assert_array_equal(tensors[name].numpy(), array)
+    assert (tensors["Q8_0"].type.name, tensors["conv"].name) == ("Q8_0", "conv")
+
+
+def test_a_vocabulary_larger_than_the_embeddings_is_refused_unless_the_rest_are_added_tokens(tmp_path):
+    keys, arrays = {"tokenizer.ggml.tokens": list("abc")}, {"token_embd.weight": ARRAYS["t0.weight"]}
     with pytest.raises(ModelError, match="3 tokens, but 2 embeddings"):
-        open_model(path)
+        open_model(write_gguf(tmp_path / "m", keys, arrays))
+    metadata = open_model(write_gguf(tmp_path / "n", keys | {"tokenizer.ggml.token_type": [1, 1, 4]}, arrays)).metadata
+    assert (metadata["tokenizer.ggml.tokens"], metadata["tokenizer.ggml.token_type"]) == (["a", "b"], [1, 1])

@@ -13,7 +13,8 @@ import pytest
 
 from pyggml import ModelError, ShapeError
 from pyggml.formats import open_model
-from tests.formats.files import REFERENCE, checkpoint_copy
+from pyggml.formats.locate import locate_adapter
+from tests.formats.files import REFERENCE, checkpoint_copy, write_gguf
 
 GGUF = REFERENCE / "llama/model.gguf"
 
@@ -30,10 +31,43 @@ def test_a_file_of_a_checkpoint_stands_for_its_folder():
     assert open_model(REFERENCE / "llama/model.safetensors").folder == REFERENCE / "llama"
 
 
-@pytest.mark.parametrize(("source", "message"), [("", "no file"), ("models/x.gguf", "no file"), (REFERENCE, "neither")])
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [("", "no file"), ("models/x.gguf", "no file"), ("models/x.GGUF", "no file"), (REFERENCE, "neither")],
+)
 def test_what_is_not_a_model_is_explained(source, message):
     with pytest.raises(ModelError, match=message):
         open_model(source)
+
+
+@pytest.mark.parametrize(
+    ("model", "others"),
+    [
+        ("MODEL.GGUF", ["._MODEL.GGUF", ".DS_Store", "Thumbs.db", "__MACOSX/._MODEL.GGUF", "MODEL.GGUF.crdownload"]),
+        ("m-Q8_0.gguf", ["MMPROJ-F16.GGUF", "imatrix_m.gguf", "m.imatrix.gguf", "mtp-m-Q4_K_M.gguf", "old.gguf/x"]),
+        ("m-IQ4_XS-imatrix.gguf", ["README.md"]),
+        ("m.q4_k_m.Gguf", ["m.Q8_0.gguf", "m-UD-Q4_K_M.gguf"]),
+        ("Q8_0/m-Q8_0.gguf", [".cache/huggingface/x.gguf", "README.md"]),
+    ],
+)
+def test_the_model_is_found_among_what_else_a_folder_holds(tmp_path, model, others):
+    for name in (model, *others):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(GGUF.read_bytes() if name == model else b"other")
+    (tmp_path / "gone.gguf").symlink_to("nowhere")
+    assert open_model(tmp_path).paths == (tmp_path / model,)
+    with pytest.raises(ModelError, match="link to nowhere"):
+        open_model(tmp_path / "gone.gguf")
+
+
+def test_an_adapter_is_passed_over_but_two_models_are_ambiguous(tmp_path):
+    write_gguf(tmp_path / "style-lora-Q4_K_M.gguf", {"general.type": "adapter"})
+    shutil.copy(GGUF, tmp_path / "merged-lora-Q4_K_M.gguf")
+    assert open_model(tmp_path).name == "merged-lora-Q4_K_M"
+    assert locate_adapter(tmp_path).name == "style-lora-Q4_K_M.gguf"
+    shutil.copy(GGUF, tmp_path / "other-Q4_K_M.gguf")
+    with pytest.raises(ModelError, match=r"choose one of: merged-lora-Q4_K_M\.gguf, other"):
+        open_model(tmp_path)
 
 
 def test_pickles_are_not_read(tmp_path):
@@ -71,8 +105,8 @@ class Hub(BaseHTTPRequestHandler):
         if parts[3] == "tree":
             listing = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in files]
             return self.answer(200, json.dumps(listing).encode(), {})
-        body = files[parts[5]].read_bytes()
-        self.answer(200, body, {"X-Repo-Commit": "a" * 40, "ETag": f'"{hashlib.sha1(parts[5].encode()).hexdigest()}"'})
+        body, commit = files[parts[5]].read_bytes(), self.server.main if parts[4] == "main" else parts[4]
+        self.answer(200, body, {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(parts[5].encode()).hexdigest()}"'})
 
     do_HEAD = do_GET
 
@@ -91,7 +125,10 @@ OPEN_EACH = """
 import sys, pyggml, pyggml.formats
 for source in sys.argv[1:]:
     try:
-        print(pyggml.formats.open_model(source).paths[0].name)
+        if source.startswith("lora="):
+            print(*sorted(path.name for path in pyggml.formats.locate.locate_adapter(source[5:]).iterdir()))
+        else:
+            print(pyggml.formats.open_model(source).paths[0].name)
     except pyggml.ModelError as error:
         print(error)
 """
@@ -101,17 +138,18 @@ for source in sys.argv[1:]:
 def hub(tmp_path):
     """A mock hub. Its `open` runs in another process, because the client reads its address at import."""
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.requests = []
+    server.requests, server.main = [], "a" * 40
     server.repos = {
         "quants": dict.fromkeys(["m-Q4_K_M.gguf", "m-Q8_0.gguf", "m-IQ4_XS.gguf", "mmproj-Q8_0.gguf"], GGUF),
+        "lora": dict.fromkeys(["adapter_config.json", "adapter_model.safetensors", "optimizer.pt"], GGUF),
         "checkpoint": {path.name: path for path in (REFERENCE / "llama").iterdir()},
     }
     environment = {key: value for key, value in os.environ.items() if not key.startswith(("HF_", "HUGGING"))}
     environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
     environment |= {"HF_HUB_DISABLE_TELEMETRY": "1", "no_proxy": "127.0.0.1"}
-    server.open = lambda *sources: subprocess.run(
-        [sys.executable, "-c", OPEN_EACH, *sources], env=environment, capture_output=True, text=True, check=True
-    ).stdout.splitlines()
+    server.open = lambda *sources, **more: subprocess.check_output(
+        [sys.executable, "-c", OPEN_EACH, *sources], env=environment | more, text=True
+    ).splitlines()
     server.fetched = lambda: {p.split("/")[-1] for verb, p in server.requests if verb == "GET" and "/resolve/" in p}
     threading.Thread(target=server.serve_forever, args=(0.01,)).start()
     yield server
@@ -136,9 +174,36 @@ def test_a_checkpoint_fetches_only_what_it_needs_and_later_needs_no_network(hub)
 
 
 def test_the_hub_explains_its_choices_and_refusals(hub):
-    default, tag, gated, missing = hub.open("o/quants", "o/quants:Q5_K_M", "o/gated", "o/missing")
+    sources = "o/quants", "o/quants:Q5_K_M", "o/gated", "o/missing", "o/lora", "lora=o/lora"
+    default, tag, gated, missing, misplaced, adapter = hub.open(*sources)
+    assert "is a LoRA adapter" in misplaced
+    assert adapter == "adapter_config.json adapter_model.safetensors"
     assert default == "m-Q4_K_M.gguf"
     assert "choose one of: m-IQ4_XS.gguf, m-Q4_K_M.gguf, m-Q8_0.gguf" in tag
     assert "is gated" in gated
     assert "hf auth login" in gated
     assert "neither a local path nor a repository" in missing
+
+
+def test_a_shared_cache_is_completed_and_keeps_working_offline(hub, tmp_path):
+    def filled_by_another_program(commit, *names):
+        root = tmp_path / "hub/models--o--checkpoint"
+        for folder in (root / "refs", root / "snapshots" / commit):
+            folder.mkdir(parents=True, exist_ok=True)
+        (root / "refs/main").write_text(commit)
+        for name in names:
+            shutil.copy(REFERENCE / "llama" / name, root / "snapshots" / commit)
+        return root / "snapshots" / commit
+
+    (tmp_path / "template").write_text("{{ messages }}")
+    hub.repos["checkpoint"]["chat_template.jinja"] = tmp_path / "template"
+    folder = filled_by_another_program("a" * 40, "tokenizer.json", "config.json", "model.safetensors")
+    assert hub.open("o/checkpoint", HF_HUB_OFFLINE="1") == ["model.safetensors"]
+
+    hub.main = "b" * 40  # the weights that are here are not replaced
+    assert hub.open("o/checkpoint") == ["model.safetensors"]
+    assert hub.fetched() == {"chat_template.jinja", "tokenizer_config.json", "generation_config.json"}
+    assert (folder / "chat_template.jinja").exists()
+
+    filled_by_another_program("b" * 40, "config.json")
+    assert hub.open("o/checkpoint", HF_HUB_OFFLINE="1") == ["model.safetensors"]

@@ -92,7 +92,8 @@ def test_llama_cpps_own_cases():
     paths = list(Path(os.environ["PYGGML_VOCABULARIES"]).glob("*.gguf"))
     assert paths
     for path in paths:
-        texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+        end = "\n__ggml_vocab_test__\n"
+        texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(end).split(end)
         wanted = [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
         tokenizer = Tokenizer.load(path)
         assert [tokenizer.encode(text, add_special=False) for text in texts] == wanted, path.name
@@ -157,7 +158,7 @@ def test_truncation_saved_in_tokenizer_json_is_not_applied(tmp_path):
     [
         ({"pre": "falcon"}, "'falcon' is not supported; these are: gpt-2"),
         ({"pre": None}, "convert the model again"),
-        ({"model": "bert"}, "bert"),
+        ({"model": "rwkv"}, "rwkv"),
         ({"model": "none"}, "takes token ids"),
         ({"token_type": [1]}, "1 items for 384 tokens"),
         ({"tokens": [1, 2]}, "array of str"),
@@ -210,3 +211,34 @@ def test_a_models_tokenizer_can_be_sent_to_another_process(source):
     tokenizer = Tokenizer(open_model(REFERENCE / source))
     ids = tokenizer.encode("a </s>")
     assert pickle.loads(pickle.dumps(tokenizer)).encode("a </s>") == ids
+
+
+@pytest.mark.parametrize(
+    ("kind", "names", "ends"),
+    [
+        (1, "<eos> <turn|> <|tool_response> </s> <|turn>", "<eos> <turn|> <|tool_response>"),
+        (3, "<|end|> <|return|> <|call|> <|start|>", "<|return|> <|call|>"),
+        (3, "<|end|> <|user|> </s>", "<|end|> </s>"),
+        (3, "<|user|> <|observation|> <|assistant|>", "<|user|> <|observation|>"),
+        (4, "<eos> </s> <|file_sep|> <EOT> <|eot|>", "<eos> <|file_sep|> <EOT> <|eot|>"),
+        (1, "</s> [PAD] [EOS]", "[EOS]"),
+    ],
+)
+def test_turn_enders_are_known_by_name(kind, names, ends):
+    tokens = names.split()
+    tokenizer = changed("qwen2", tokens=tokens, token_type=[kind] * len(tokens), merges=[], eos_token_id=None)
+    assert {tokens[id] for id in tokenizer.stop_ids} == set(ends.split())
+
+
+def test_gemma_4s_markers_are_never_content_and_its_bos_is_always_added():
+    tokens = ["<bos>", "<|tool_call>", "<tool_call|>", "a", "▁", "▁a", "aa", *(f"<0x{n:02X}>" for n in range(256))]
+    keys = {"tokens": tokens, "token_type": [3, 4, 4, 1, 1, 1, 1] + [6] * 256, "merges": ["a a", "▁ a"]}
+    tokenizer = changed("qwen2", model="gemma4", bos_token_id=0, eos_token_id=None, add_bos_token=False, **keys)
+    assert tokenizer.encode("a aa a\n") == [0, 3, 4, 6, 5, 7 + ord("\n")]
+    assert not {1, 2} & set(tokenizer.encode("<|tool_call><tool_call|>"))
+
+
+def test_phi_3s_markers_swallow_the_space_after_them():
+    metadata = open_model(REFERENCE / "llama/model.gguf").metadata | {"general.name": "Phi-3 mini"}
+    tokenizer = Tokenizer(ModelFiles("", metadata, {}))
+    assert tokenizer.encode("</s>\n the", parse_special=True) == changed("llama").encode("</s>the", parse_special=True)
