@@ -38,6 +38,13 @@ class Type(enum.Enum):
     Q4_K = 12, 256, 144
     Q5_K = 13, 256, 176
     Q6_K = 14, 256, 210
+    IQ1_S = 19, 256, 50
+    IQ1_M = 29, 256, 56
+    IQ2_XXS = 16, 256, 66
+    IQ2_XS = 17, 256, 74
+    IQ2_S = 22, 256, 82
+    IQ3_XXS = 18, 256, 98
+    IQ3_S = 21, 256, 110
     IQ4_NL = 20, 32, 18
     IQ4_XS = 23, 256, 136
     MXFP4 = 39, 32, 17
@@ -63,6 +70,8 @@ class Type(enum.Enum):
 F32, F16, BF16, I32, I64 = Type.F32, Type.F16, Type.BF16, Type.I32, Type.I64
 Q4_0, Q4_1, Q5_0, Q5_1, Q8_0 = Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.Q8_0
 Q2_K, Q3_K, Q4_K, Q5_K, Q6_K = Type.Q2_K, Type.Q3_K, Type.Q4_K, Type.Q5_K, Type.Q6_K
+IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S = Type.IQ1_S, Type.IQ1_M, Type.IQ2_XXS, Type.IQ2_XS, Type.IQ2_S
+IQ3_XXS, IQ3_S = Type.IQ3_XXS, Type.IQ3_S
 IQ4_NL, IQ4_XS, MXFP4 = Type.IQ4_NL, Type.IQ4_XS, Type.MXFP4
 
 TYPES = tuple(Type)
@@ -70,7 +79,8 @@ FLOATS = (F32, F16, BF16)
 INTEGERS = (I32, I64)
 QUANTIZED = tuple(type for type in Type if type.is_quantized)
 REALS = FLOATS + QUANTIZED
-ENCODABLE = (*FLOATS, Q8_0, Q4_0)  # floats can be converted to these; the other block formats are only read
+ENCODABLE = (*FLOATS, Q8_0, Q4_0)  # floats can be converted to these as fast as a cache needs
+WRITABLE = (*ENCODABLE, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS)  # and to these more slowly
 
 _DTYPES: dict[Type, np.dtype[Any]] = {
     F32: np.dtype(np.float32),

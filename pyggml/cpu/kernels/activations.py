@@ -1,59 +1,102 @@
 """Activations rounded to 8 bits, for a product with quantized weights.
 
-A row is a run of groups as long as the weights' own. Each has its signed bytes, an f32 scale (one for 32 values), and
-a term for the weights' zero or offset: the i32 `-zero * sum(bytes)`, or without a zero the f32 `scale * sum(bytes)`.
+A row is a run of strips of 32 values. Each has its signed bytes, their f32 scale, what `BIAS` comes to when it is
+scaled, and for each of the weights' groups a term for their zero or offset: the i32 `BIAS - zero * sum(bytes)`, or
+without a zero the f32 `scale * sum(bytes)`. The row's last four bytes are its unit, by which results are multiplied.
 """
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
-from pyggml.cpu.arguments import arguments, at, row_of, share_rows
+from pyggml.cpu.arguments import Written, arguments, at, row_of, share_rows
 from pyggml.cpu.kernel_cache import Body, kernel
 from pyggml.cpu.kernels.copies import dense
 from pyggml.cpu.kernels.formats import FORMATS
-from pyggml.cpu.kernels.values import WIDTH, read
 from pyggml.cpu.plan import Plan
-from pyggml.cpu.simd import CACHE_LINE, Vec, f32, i8, i32, inline, largest, nearest, select, store, total
+from pyggml.cpu.simd import (
+    BIAS,
+    CACHE_LINE,
+    Vec,
+    constant,
+    f32,
+    i8,
+    i32,
+    inline,
+    largest,
+    load,
+    maximum,
+    nearest,
+    select,
+    store,
+    total,
+)
 from pyggml.graph.tensor import Tensor, raw_tensor
-from pyggml.graph.types import F32, I32, Type
+from pyggml.graph.types import I32, Type
 
-TRAILER = 8  # the bytes of a group's scale and term
+STRIP = 32  # values
+SCALE, SCALED_BIAS, TERMS, STRIP_BYTES = 32, 36, 40, 48  # the offsets in a strip, and its size
+
+_EXTREME = 2.0**64  # a row with values above it, or all below its inverse, is rounded in another unit than 1
 
 
 class Rounding(NamedTuple):
     x: Tensor
-    out: Tensor  # a row for each of x's, counted through all its dimensions
+    out: Written  # a row for each of x's, counted through all its dimensions
     zero: int
+
+
+@inline
+def sizes_at(address: int) -> Vec:
+    """A strip's absolute values, as integers. Among those NaN is the largest, so it reaches the result."""
+    return abs(load(address, f32, STRIP)).view(i32)
+
+
+@inline
+def unit_for(sizes: Vec) -> Vec:
+    """The unit in which a row's scales neither overflow nor vanish."""
+    size = largest(sizes).view(f32)
+    small = select((size > 0.0) & (size < 1 / _EXTREME), 1 / _EXTREME, 1.0)
+    return select(size > _EXTREME, select(size < math.inf, _EXTREME, size), small)
 
 
 @kernel
 def round_activations(group_size: int) -> Body:
     @inline
-    def store_groups(row: int, index: int, values: Vec, zero: int) -> None:
-        size = largest(abs(values).view(i32)).view(f32)  # as integers NaN is the largest, so it reaches the result
-        scale = size * (1 / 127)
+    def store_strip(address: int, source: int, unit: Vec, zero: int) -> None:
+        values = load(source, f32, STRIP)
+        signs = (values.view(i32) & -(1 << 31) | 0x3F800000).view(f32)
+        values = select(abs(values).equals(math.inf), signs, values * (1.0 / unit))  # beside infinities, all else is 0
+        size = largest(abs(values).view(i32)).view(f32)
+        scale = ((size * (1 / 127)).view(i32) & -4).view(f32)  # with two bits to spare, the scaled bias is exact
         quants = nearest(values * select(size > 1e-30, 127.0 / size, 0.0))
-        for n, group in enumerate(quants.split(group_size)):
-            address, summed = row + (index // group_size + n) * (group_size + TRAILER), total(group)
-            store(address, group.to(i8))
-            store(address + group_size, scale)
-            store(address + group_size + 4, select(zero > 0, (summed * -zero).to(i32), (scale * summed).view(i32)))
+        store(address, quants.to(i8))
+        store(address + SCALE, scale)
+        store(address + SCALED_BIAS, -scale * constant([BIAS], i32).view(f32))
+        for n, summed in enumerate(map(total, quants.split(group_size))):
+            store(address + TERMS + 4 * n, select(zero > 0, (BIAS - summed * zero).to(i32), (scale * summed).view(i32)))
 
     def run(address: int, task: int, n_tasks: int, scratch: int) -> None:
         x, out, zero = arguments(address, Rounding)
         first, last = share_rows(x, task, n_tasks)
         for row in range(first, last):
             i1, i2, i3 = row_of(x, row)
-            for i in range(0, x.ne[0], WIDTH):
-                store_groups(at(out, row), i, read(F32, at(x, i1, i2, i3), i), zero)
+            source, n_strips = at(x, i1, i2, i3), x.ne[0] // STRIP
+            sizes = sizes_at(source)
+            for strip in range(1, n_strips):
+                sizes = maximum(sizes, sizes_at(source + strip * 4 * STRIP))
+            unit = unit_for(sizes)
+            for strip in range(n_strips):
+                store_strip(at(out, row) + strip * STRIP_BYTES, source + strip * 4 * STRIP, unit, zero)
+            store(at(out, row + 1) - 4, unit)
 
     return run
 
 
 def _rounded(plan: Plan, x: Tensor, group_size: int, zero: int) -> Tensor:
     n_rows = x.ne[1] * x.ne[2] * x.ne[3]
-    lines = -(-x.ne[0] // group_size * (group_size + TRAILER) // CACHE_LINE) | 1  # odd, to spread over the cache's sets
+    lines = -(-(x.ne[0] // STRIP * STRIP_BYTES + 4) // CACHE_LINE) | 1  # odd, to spread over the cache's sets
     out = raw_tensor(I32, (lines * CACHE_LINE // 4, n_rows, 1, 1), "activations")
     plan.add_split(round_activations(group_size), Rounding(dense(plan, x), out, zero), n_rows, x.nelements * 0.25)
     return out

@@ -1,7 +1,7 @@
 """mul_mat and mul_mat_id. Both are a list of batches, each a matrix of weights and the rows that it multiplies.
 
 For mul_mat the planner writes that list; for mul_mat_id a step groups the tokens by expert. A task multiplies some
-panels of one matrix by as many of its rows as fit the L2 cache.
+panels of one matrix by a band of its rows. Only the innermost loops, which it calls, depend on the weights' type.
 """
 
 from __future__ import annotations
@@ -10,107 +10,85 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pyggml.cpu.arguments import arguments, at, at_most, share, unravel
+from pyggml.cpu.arguments import Written, arguments, at, share, unravel
 from pyggml.cpu.kernel_cache import Body, kernel
 from pyggml.cpu.kernels.activations import rounded
 from pyggml.cpu.kernels.copies import alias, contiguous, dense
 from pyggml.cpu.kernels.indices import checked_indices
-from pyggml.cpu.kernels.panels import PANEL, pack_panel, packed
-from pyggml.cpu.kernels.tiles import Sums, Tokens, multiply
-from pyggml.cpu.kernels.unpacked import multiply_unpacked, unpack_panel, unpacked_bytes
+from pyggml.cpu.kernels.panels import PANEL, SUM_BYTES, moves, packed, panel_packer
+from pyggml.cpu.kernels.strips import quantized_loops
+from pyggml.cpu.kernels.tiles import TILE, float_loops
 from pyggml.cpu.plan import Plan, table
-from pyggml.cpu.simd import REGISTERS, clear_bytes, f32, helper, inline, load, peek, store
+from pyggml.cpu.simd import Vec, call_address, clear_bytes, f32, inline, load, peek, store
 from pyggml.graph.tensor import Tensor, raw_tensor
-from pyggml.graph.types import I64, Type, row_size
+from pyggml.graph.types import I64, row_size
 
-# The tokens of a tile, as tuples because a kernel is compiled for a tuple's length.
-TILE = REGISTERS // 4
-WHOLE_TILE, HALF_TILE, ONE_TOKEN = tuple(range(TILE)), tuple(range(TILE // 2)), (0,)
+BAND = 128  # the most tokens that meet a panel at once; their sums stay in the L1 cache
+MIN_BAND = 32  # with fewer, unpacking the weights again for each band would cost more than the caches save
+CACHED_ACTIVATIONS = 512 << 10  # bytes
 
-CACHED_ACTIVATIONS = 256 << 10  # bytes
-MIN_TILES_TO_UNPACK = 4  # in a task
+# A task's scratch has the addresses of the band's tokens, their sums, and then any panel that it packs.
+_SUMS = 8 * BAND
+_PANEL = _SUMS + SUM_BYTES * BAND
 
 
 class Product(NamedTuple):
-    weights: Tensor  # [k, m, ...], or if `is_packed` their panels
+    weights: Tensor  # their panels, or if there is a `packer` `[k, m, ...]`
+    moves: Tensor  # for the packer
     x: Tensor  # rows of F32, or of rounded activations
     addend: Tensor  # rows like those of `out`, or one row with a stride of 0; used only if `adds`
-    out: Tensor  # [m, n_rows]
+    out: Written  # [m, n_rows]
     batches: Tensor  # I64 [4, n_batches]: i2 and i3 of the matrix, and where its routes start and end
     routes: Tensor  # I64 [2, n_rows]: a row of `x`, and the row of `out` for its result
+    loops: int  # the address of `loops(panel, k, tokens, n_tokens, sums)`
+    packer: int  # an address, or 0
     length: int  # k
-    is_packed: int
-    unpacked: int  # the bytes at the scratch's start that hold an unpacked panel
+    is_rounded: int
     adds: int
     n_panel_parts: int
     n_route_parts: int
 
 
-@inline
-def tokens_of(p: Product, slots: tuple[int, ...], route: int, end: int) -> Tokens:
-    """A tile that reaches past the end takes the last route again."""
-    return tuple(at(p.x, peek(at(p.routes, at_most(route + slot, end - 1)))) for slot in slots)
-
-
-@inline
-def places_of(p: Product, tensor: Tensor, sums: Sums, route: int, end: int, column: int) -> Tokens:
-    rows = (peek(at(p.routes, at_most(route + slot, end - 1)) + 8) for slot in range(len(sums)))
-    return tuple(at(tensor, row) + 4 * column for row in rows)
-
-
-@inline
-def plus(sums: Sums, places: Tokens, count: int) -> Sums:
-    return tuple(so_far + load(place, f32, PANEL, count) for so_far, place in zip(sums, places, strict=True))
-
-
-@inline
-def store_all(sums: Sums, places: Tokens, count: int) -> None:
-    for result, place in zip(sums, places, strict=True):
-        store(place, result, count)
-
-
-@helper
-def finish_tile(p: Product, sums: Sums, column: int, route: int, end: int) -> None:
-    if p.adds:
-        sums = plus(sums, places_of(p, p.addend, sums, route, end, column), p.out.ne[0] - column)
-    store_all(sums, places_of(p, p.out, sums, route, end, column), p.out.ne[0] - column)
-
-
-@helper
-def run_tile(type: Type, p: Product, slots: tuple[int, ...], panel: int, column: int, route: int, end: int) -> None:
-    finish_tile(p, multiply(type, panel, p.length, tokens_of(p, slots, route, end)), column, route, end)
-
-
 @kernel
-def matmul(type: Type, unpacks: bool) -> Body:
-    def run(address: int, task: int, n_tasks: int, scratch: int) -> None:
-        p = arguments(address, Product)
-        panel_part, route_part, index = unravel(task, p.n_panel_parts, p.n_route_parts)
-        batch = at(p.batches, index)
+def matmul() -> Body:
+    def run(address: int, task: int, n_tasks: int, tokens: int) -> None:
+        weights, moves, x, addend, out, batches, routes, loops, packer, length, is_rounded, adds, n_across, n_down = (
+            arguments(address, Product)
+        )
+        panel_part, route_part, index = unravel(task, n_across, n_down)
+        batch, m = at(batches, index), out.ne[0]
         i2, i3, base = peek(batch), peek(batch + 8), peek(batch + 16)
-        start, end = share(peek(batch + 24) - base, route_part, p.n_route_parts, TILE)
-        if start == end:
-            return
-        start, end = base + start, base + end
-        first, last = share((p.out.ne[0] + PANEL - 1) // PANEL, panel_part, p.n_panel_parts)
-        for i1 in range(first, last):
-            panel = at(p.weights, i1, i2, i3) if p.is_packed else scratch + p.unpacked
-            if not p.is_packed:
-                pack_panel(type, p.weights, i1, i2, i3, panel)
-            if unpacks:
-                unpack_panel(type, panel, p.length, scratch)
-            for route in range(start, end, TILE):
-                if unpacks:
-                    sums = multiply_unpacked(type, scratch, p.length, tokens_of(p, WHOLE_TILE, route, end))
-                    finish_tile(p, sums, i1 * PANEL, route, end)
-                elif end - route > TILE // 2:
-                    run_tile(type, p, WHOLE_TILE, panel, i1 * PANEL, route, end)
-                elif end - route > 1:
-                    run_tile(type, p, HALF_TILE, panel, i1 * PANEL, route, end)
-                else:
-                    run_tile(type, p, ONE_TOKEN, panel, i1 * PANEL, route, end)
+        start, end = share(peek(batch + 24) - base, route_part, n_down, TILE)
+        first, last = share((m + PANEL - 1) // PANEL, panel_part, n_across)
+        for band in range(base + start, base + end, BAND):
+            n_tokens = min(BAND, base + end - band)
+            for token in range(n_tokens):
+                store(tokens + 8 * token, at(x, peek(at(routes, band + token))))
+            for i1 in range(first, last):
+                panel, column = at(weights, i1, i2, i3), i1 * PANEL
+                if packer:
+                    panel, source = tokens + _PANEL, at(weights, column, i2, i3)
+                    call_address(packer, source, weights.nb[1], m - column, at(moves), moves.ne[1], panel)
+                call_address(loops, panel, length, tokens, n_tokens, tokens + _SUMS)
+                for token in range(n_tokens):
+                    sums, row = load_sums(tokens + _SUMS, token), peek(at(routes, band + token) + 8)
+                    if is_rounded:
+                        sums *= peek(peek(tokens + 8 * token) + x.nb[1] - 4, f32)
+                    if adds:
+                        sums += load_columns(at(addend, row), column, m)
+                    store(at(out, row) + 4 * column, sums, m - column)
 
     return run
+
+
+@inline
+def load_sums(sums: int, token: int) -> Vec:
+    return load(sums + token * SUM_BYTES, f32, PANEL)
+
+
+@inline
+def load_columns(row: int, column: int, end: int) -> Vec:
+    return load(row + 4 * column, f32, PANEL, end - column)
 
 
 def _rows(tensor: Tensor) -> Tensor:
@@ -122,22 +100,25 @@ def _add_product(plan: Plan, node: Tensor, addend: Tensor | None, batches: Tenso
     weights, x, out = node.src[0], node.src[1], _rows(node)
     type, (k, m, _, _), n_batches = weights.type, weights.ne, batches.ne[1]
     x = rounded(plan, x, type) if type.is_quantized else _rows(contiguous(plan, x))
-    panels = packed(plan, weights)
-
     n_panels, n_routes, row_bytes = -(-m // PANEL), -(-out.ne[1] // n_batches), row_size(type, k)
+    several = (node.ne[2] if node.op == "mul_mat_id" else n_routes) > 1  # tokens may meet in one matrix
+    loops = quantized_loops(type, several) if type.is_quantized else float_loops(type, several)
+
     nanoseconds = n_batches * m * max(row_bytes / 30, k * n_routes / (200 if type.is_quantized else 80))
-    n_tiles, wanted = -(-n_routes // TILE), -(-plan.n_tasks(1 << 30, nanoseconds) // n_batches)
-    n_route_parts = min(n_tiles, max(-(-n_routes * x.nb[1] // CACHED_ACTIVATIONS), -(-wanted // n_panels)))
+    wanted = -(-plan.n_tasks(1 << 30, nanoseconds) // n_batches)
+    band = min(BAND, max(MIN_BAND, CACHED_ACTIVATIONS // max(1, x.nb[1])))
+    n_route_parts = min(-(-n_routes // TILE), max(-(-n_routes // band), -(-wanted // n_panels)))
     n_panel_parts = min(n_panels, -(-wanted // n_route_parts))
 
-    operands = panels or dense(plan, weights, type), x, addend or x, out, batches, routes
-    unpacks = row_bytes < k and n_tiles >= MIN_TILES_TO_UNPACK * n_route_parts  # whole bytes need no unpacking
-    unpacked = unpacked_bytes(type, k) if unpacks else 0
-    product = Product(*operands, k, panels is not None, unpacked, addend is not None, n_panel_parts, n_route_parts)
+    if panels := packed(plan, weights):
+        source, packer, scratch = (panels, panels), 0, _PANEL
+    else:
+        source = dense(plan, weights, type), plan.shared(moves, type, k)
+        packer, scratch = panel_packer(type.type_size == 2), _PANEL + PANEL * row_bytes
+    settings = loops, packer, k, type.is_quantized, addend is not None, n_panel_parts, n_route_parts
+    product = Product(*source, x, addend or x, out, batches, routes, *settings)
     stream = panels if node.op == "mul_mat" else None  # nobody knows beforehand which experts will be read
-    n_tasks = n_batches * n_route_parts * n_panel_parts
-    scratch = unpacked + (0 if panels else PANEL * row_bytes)
-    plan.add(matmul(type, unpacks), product, n_tasks, nanoseconds, scratch=scratch, weights=stream)
+    plan.add(matmul(), product, n_batches * n_route_parts * n_panel_parts, nanoseconds, scratch=scratch, weights=stream)
 
 
 def _in_order(plan: Plan, n_rows: int, matrices: tuple[int, int], n_outer: int) -> tuple[Tensor, Tensor]:
@@ -159,8 +140,8 @@ def _mul_mat(plan: Plan, node: Tensor) -> None:
 
 class Routing(NamedTuple):
     ids: Tensor  # checked; [n_used, n_tokens]
-    out_batches: Tensor  # the experts that were chosen, and then empty batches
-    out_routes: Tensor
+    batches: Written  # the experts that were chosen, and then empty batches
+    routes: Written
     n_experts: int
     rows_a_token: int  # of the activations
 

@@ -6,69 +6,141 @@ unit of a block (a scale, or four bytes of quants) is followed by the same unit 
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
-from pyggml.cpu.arguments import arguments, at, row_of, share_rows
+import numpy as np
+from numpy.typing import NDArray
+
+from pyggml.cpu.arguments import Written, arguments, at, at_most, row_of, share_rows
 from pyggml.cpu.kernel_cache import Body, kernel
 from pyggml.cpu.kernels.formats import FORMATS
-from pyggml.cpu.plan import Plan
-from pyggml.cpu.simd import LANES, helper, inline, peek, store, u8, u16, u32
+from pyggml.cpu.plan import Plan, table
+from pyggml.cpu.simd import (
+    CACHE_LINE,
+    LANES,
+    Element,
+    Vec,
+    call_address,
+    inline,
+    join,
+    load,
+    peek,
+    prefetch_far,
+    store,
+    u8,
+    u16,
+    u32,
+)
 from pyggml.graph.tensor import Tensor, raw_tensor
 from pyggml.graph.types import Type
 
 PANEL = 2 * LANES  # two registers, so that each activation that is loaded serves twice
+SUM_BYTES = 4 * PANEL  # of a token's results
 
-_UNITS = {1: u8, 2: u16, 4: u32}
+_QUAD = 16  # the bytes of each row that are transposed in registers
+
+
+def _moves_within(units: tuple[int, ...]) -> list[tuple[int, int]]:
+    """The offset and size of each piece that is moved: four words where there are, even if some were moved before."""
+    found, index = [], 0
+    while index < len(units):
+        quads = [first for first in range(index, max(-1, index - 4), -1) if units[first : first + 4] == (4,) * 4]
+        first, count = (quads[0], 4) if quads else (index, 1)
+        found.append((sum(units[:first]), sum(units[first : first + count])))
+        index = first + count
+    return found
+
+
+@functools.lru_cache(maxsize=64)
+def _moves_of_row(type: Type, length: int) -> NDArray[np.int64]:
+    size = length // type.block_size * type.type_size
+    period, first = (type.type_size, _moves_within(FORMATS[type].units)) if type.is_quantized else (_QUAD, [(0, _QUAD)])
+    whole = np.arange(size // period)[:, None, None] * [period, 0] + first
+    rest = [(offset, type.type_size) for offset in range(size - size % period, size, type.type_size)]
+    return np.concatenate([whole.reshape(-1, 2), np.array(rest, np.int64).reshape(-1, 2)])
+
+
+def moves(plan: Plan, type: Type, length: int) -> Tensor:
+    """What `panel_packer` does for rows of that length: I64 `[2, n]`, the offsets and sizes of their pieces."""
+    return table(_moves_of_row(type, length))
+
+
+def _interleaved(first: Vec, second: Vec, width: int) -> list[Vec]:
+    """Within each four lanes, `width` lanes of the two in turn: from their low halves, and from their high halves."""
+    both, n = join([first, second]), first.lanes
+    pattern = (0, n, 1, n + 1) if width == 1 else (0, 1, n, n + 1)
+    return [both[[four + half + lane for four in range(0, n, 4) for lane in pattern]] for half in (0, 2)]
+
+
+def _transposed(rows: list[int]) -> list[Vec]:
+    """The four words at each of `LANES` addresses, as four vectors."""
+    a, b, c, d = (join([load(row, u32, 4) for row in rows[start::4]]) for start in range(4))
+    pairs = zip(_interleaved(a, b, 1), _interleaved(c, d, 1), strict=True)
+    return [word for first, second in pairs for word in _interleaved(first, second, 2)]
 
 
 @inline
-def block_count(type: Type, length: int) -> int:
-    return length // type.block_size
+def move_unit(source: int, stride: int, n_rows: int, to: int, unit: Element) -> None:
+    for row in range(PANEL):
+        store(to + row * unit.bits // 8, peek(source + at_most(row, n_rows - 1) * stride, unit))
 
 
-@inline
-def interleave(type: Type, source: int, panel: int, block: int, row: int) -> None:
-    """Moves one block of a row into its place."""
-    offset = block * type.type_size
-    for size in FORMATS[type].units if type.is_quantized else (type.type_size,):
-        store(panel + offset * PANEL + row * size, peek(source + offset, _UNITS[size]))
-        offset += size
+@kernel
+def panel_packer(halves: bool) -> Body:
+    """Packs the first `n_rows` rows, or `PANEL` if there are more, and fetches the next. `halves`: of 16-bit floats."""
 
+    @inline
+    def move_quad(source: int, stride: int, n_rows: int, to: int) -> None:
+        rows = [source + at_most(row, n_rows - 1) * stride for row in range(PANEL)]
+        for n, pair in enumerate(zip(_transposed(rows[:LANES]), _transposed(rows[LANES:]), strict=True)):
+            word = join(pair)
+            store(to + n * 4 * PANEL, join([word.view(u16)[0::2], word.view(u16)[1::2]]) if halves else word)
 
-@helper
-def pack_panel(type: Type, weights: Tensor, index: int, i2: int, i3: int, panel: int) -> None:
-    """Past the matrix's end, the last row is repeated."""
-    n_blocks = block_count(type, weights.ne[0])
-    span = max(1, block_count(type, 256))  # a piece of each row at a time, so that the writes stay in the cache
-    start = 0
-    while start < n_blocks:
-        for row in range(PANEL):
-            source = at(weights, min(index * PANEL + row, weights.ne[1] - 1), i2, i3)
-            for block in range(start, min(start + span, n_blocks)):
-                interleave(type, source, panel, block, row)
-        start += span
+    def run(source: int, stride: int, n_rows: int, moves: int, n_moves: int, panel: int) -> None:
+        for move in range(moves, moves + 16 * n_moves, 16):
+            offset, size = peek(move), peek(move + 8)
+            start, to, upcoming = source + offset, panel + offset * PANEL, source + (stride + offset) * PANEL
+            prefetch_far(upcoming)
+            if size == _QUAD:
+                for line in range(CACHE_LINE, _QUAD * PANEL, CACHE_LINE):
+                    prefetch_far(upcoming + line)
+                move_quad(start, stride, n_rows, to)
+            elif size == 2:
+                move_unit(start, stride, n_rows, to, u16)
+            elif size == 1:
+                move_unit(start, stride, n_rows, to, u8)
+            else:
+                move_unit(start, stride, n_rows, to, u32)
+
+    return run
 
 
 class Pack(NamedTuple):
     weights: Tensor
-    out: Tensor
+    moves: Tensor
+    out: Written
+    packer: int
 
 
 @kernel
-def packer(type: Type) -> Body:
+def packer() -> Body:
     def run(address: int, task: int, n_tasks: int, scratch: int) -> None:
-        weights, out = arguments(address, Pack)
+        weights, moves, out, pack_panel = arguments(address, Pack)
         first, last = share_rows(out, task, n_tasks)
         for row in range(first, last):
-            index, i2, i3 = row_of(out, row)
-            pack_panel(type, weights, index, i2, i3, at(out, index, i2, i3))
+            i1, i2, i3 = row_of(out, row)
+            source, n_rows = at(weights, i1 * PANEL, i2, i3), weights.ne[1] - i1 * PANEL
+            call_address(pack_panel, source, weights.nb[1], n_rows, at(moves), moves.ne[1], at(out, i1, i2, i3))
 
     return run
 
 
 def pack(plan: Plan, weights: Tensor, panels: Tensor) -> None:
     """Fills the panels."""
-    plan.add_split(packer(weights.type), Pack(weights, panels), panels.nelements // panels.ne[0], panels.nbytes * 0.5)
+    type = weights.type
+    job = Pack(weights, plan.shared(moves, type, weights.ne[0]), panels, panel_packer(type.type_size == 2))
+    plan.add_split(packer(), job, panels.nelements // panels.ne[0], panels.nbytes * 0.2)
 
 
 def packed(plan: Plan, weights: Tensor) -> Tensor | None:

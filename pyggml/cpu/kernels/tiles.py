@@ -1,93 +1,83 @@
-"""The inner loops of a matrix product: one panel of weights times a few tokens, summed in registers."""
+"""The inner loops for float weights: a panel times a tile of a few tokens, summed in registers.
+
+Every size of tile adds a token's products in the same order, so its result does not depend on the others.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-
-from pyggml.cpu.kernels.activations import TRAILER
-from pyggml.cpu.kernels.formats import FORMATS
-from pyggml.cpu.kernels.formats.block import Block, Format
-from pyggml.cpu.kernels.panels import PANEL
+from pyggml.cpu.arguments import at_most
+from pyggml.cpu.kernel_cache import Body, kernel
+from pyggml.cpu.kernels.panels import PANEL, SUM_BYTES
 from pyggml.cpu.kernels.values import ELEMENTS, decoded
-from pyggml.cpu.simd import CACHE_LINE, L2_LEAD, Vec, dot, f32, fma, helper, inline, load, peek, prefetch, splat
+from pyggml.cpu.simd import (
+    CACHE_LINE,
+    L2_LEAD,
+    REGISTERS,
+    Vec,
+    f32,
+    fma,
+    helper,
+    inline,
+    load,
+    peek,
+    prefetch,
+    splat,
+    store,
+)
 from pyggml.graph.types import Type
+
+# The tokens of a tile, as tuples because a helper is compiled for a tuple's length.
+TILE = REGISTERS // 4
+WHOLE_TILE, HALF_TILE, ONE_TOKEN = tuple(range(TILE)), tuple(range(TILE // 2)), (0,)
 
 Sums = tuple[Vec, ...]  # for each token, a lane for each row of the panel
 Tokens = tuple[int, ...]  # for each token, the address of its activations
 
 
-def _lines(address: int, size: int) -> Iterator[int]:
-    return (address + line for line in range(0, size, CACHE_LINE))
+@inline
+def tile_of(slots: tuple[int, ...], tokens: int, n_tokens: int) -> tuple[Tokens, Sums]:
+    """A tile that reaches past the end takes the last token again."""
+    return tuple(peek(tokens + 8 * at_most(slot, n_tokens - 1)) for slot in slots), (splat(0.0, PANEL),) * len(slots)
 
 
-def _add_floats(type: Type, sums: Sums, panel: int, column: int, tokens: Tokens) -> Sums:
+@inline
+def add_column(type: Type, sums: Sums, panel: int, column: int, tile: Tokens) -> Sums:
     size = PANEL * type.type_size
     address = panel + column * size
     weights = decoded(type, load(address, ELEMENTS[type], PANEL))
-    for line in _lines(address + L2_LEAD, size):  # `stream`'s second prefetch would only slow this loop
-        prefetch(line)
-    return tuple(fma(weights, peek(x + 4 * column, f32), so_far) for x, so_far in zip(tokens, sums, strict=True))
-
-
-def group_of(type: Type, panel: int, index: int) -> tuple[Vec, list[Vec]]:
-    """The quants and the factors of one of the panel's groups."""
-    format, block_bytes = FORMATS[type], PANEL * type.type_size
-    n_groups = type.block_size // format.group_size
-    address, group, share = panel + index // n_groups * block_bytes, index % n_groups, block_bytes // n_groups
-    # The groups of a large block jump about in it, so they prefetch the next block instead, each its share in order.
-    upcoming = _lines(address + block_bytes * (n_groups > 1) + group * share, share)
-    quants, scale, offset = format.unpack(Block(address, PANEL, upcoming), group)
-    return quants, [scale] if offset is None else [scale, offset]
-
-
-def add_group(
-    format: Format, sums: Sums, words: Iterable[Vec], factors: Iterable[Vec], index: int, tokens: Tokens
-) -> Sums:
-    """Adds a group's products with each token. `factors` are its scale and, in some formats, its offset."""
-    size = format.group_size
-    xs = [x + index * (size + TRAILER) for x in tokens]
-    products = dot(words, size, format.top, xs, size + 4 if format.zero else None)
-    scale, *offsets = factors
-    sums = tuple(fma(p.to(f32), scale * peek(x + size, f32), s) for p, x, s in zip(products, xs, sums, strict=True))
-    for offset in offsets:
-        sums = tuple(fma(offset, peek(x + size + 4, f32), so_far) for x, so_far in zip(xs, sums, strict=True))
-    return sums
-
-
-def _piece_size(type: Type, tokens: Tokens) -> int:
-    """The values in one round of the loop: a group, or for a single token a whole block.
-
-    There unpacking is most of the work, and this makes its shifts and places constants.
-    """
-    return FORMATS[type].group_size if type.is_quantized and len(tokens) > 1 else type.block_size
+    for line in range(0, size, CACHE_LINE):  # `stream`'s second prefetch would only slow this loop
+        prefetch(address + L2_LEAD + line)
+    return tuple(fma(weights, peek(x + 4 * column, f32), so_far) for x, so_far in zip(tile, sums, strict=True))
 
 
 @inline
-def piece_count(type: Type, length: int, tokens: Tokens) -> int:
-    return length // _piece_size(type, tokens)
-
-
-@inline
-def add_piece(type: Type, sums: Sums, panel: int, piece: int, tokens: Tokens) -> Sums:
-    if not type.is_quantized:
-        return _add_floats(type, sums, panel, piece, tokens)
-    format = FORMATS[type]
-    n_groups = _piece_size(type, tokens) // format.group_size
-    for index in (piece * n_groups + n for n in range(n_groups)):
-        quants, factors = group_of(type, panel, index)
-        sums = add_group(format, sums, quants.split(4 * PANEL), factors, index, tokens)
-    return sums
-
-
-@inline
-def no_sums(tokens: Tokens) -> Sums:
-    return (splat(0.0, PANEL),) * len(tokens)
+def store_all(address: int, sums: Sums) -> None:
+    for token, result in enumerate(sums):
+        store(address + token * SUM_BYTES, result)
 
 
 @helper
-def multiply(type: Type, panel: int, length: int, tokens: Tokens) -> Sums:
-    """The dot products of the panel's rows, which have `length` values, with each token."""
-    sums = no_sums(tokens)
-    for index in range(piece_count(type, length, tokens)):
-        sums = add_piece(type, sums, panel, index, tokens)
-    return sums
+def run_tile(type: Type, slots: tuple[int, ...], panel: int, length: int, tokens: int, n_tokens: int, out: int) -> None:
+    tile, sums = tile_of(slots, tokens, n_tokens)
+    for column in range(length):
+        sums = add_column(type, sums, panel, column, tile)
+    store_all(out, sums)
+
+
+@kernel
+def float_loops(type: Type, several: bool) -> Body:
+    """Multiplies a panel of `length` columns by the tokens whose addresses are listed. It writes whole tiles."""
+
+    def one_by_one(panel: int, length: int, tokens: int, n_tokens: int, sums: int) -> None:
+        for token in range(n_tokens):
+            run_tile(type, ONE_TOKEN, panel, length, tokens + 8 * token, n_tokens, sums + token * SUM_BYTES)
+
+    def by_tiles(panel: int, length: int, tokens: int, n_tokens: int, sums: int) -> None:
+        for token in range(0, n_tokens, TILE):
+            first, left, out = tokens + 8 * token, n_tokens - token, sums + token * SUM_BYTES
+            if left > TILE // 2:
+                run_tile(type, WHOLE_TILE, panel, length, first, left, out)
+            else:
+                run_tile(type, HALF_TILE, panel, length, first, left, out)
+
+    return by_tiles if several else one_by_one

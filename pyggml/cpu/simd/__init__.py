@@ -16,7 +16,7 @@ from pyggml.cpu.simd.floats import (
     to_bf16,
     to_f16,
 )
-from pyggml.cpu.simd.integers import bit_field, dot, look_up
+from pyggml.cpu.simd.integers import BIAS, TOKENS_AT_ONCE, bit_field, dot, look_up, moved_bits
 from pyggml.cpu.simd.memory import (
     CACHE_LINE,
     L2_LEAD,
@@ -27,16 +27,19 @@ from pyggml.cpu.simd.memory import (
     clear_bytes,
     compare_and_swap,
     copy_bytes,
+    fetch_ahead,
     lanes_below,
     load,
     pause,
     peek,
     prefetch,
+    prefetch_far,
     store,
     stream,
 )
 from pyggml.cpu.simd.staging import helper, inline
-from pyggml.cpu.simd.target import LANES, REGISTERS
+from pyggml.cpu.simd.tables import gather
+from pyggml.cpu.simd.target import HAS_FMA, LANES, REGISTERS
 from pyggml.cpu.simd.vector import (
     Element,
     Vec,
@@ -61,13 +64,15 @@ from pyggml.cpu.simd.vector import (
     u8,
     u16,
     u32,
+    u64,
 )
 
 __all__ = [
-    "CACHE_LINE", "L2_LEAD", "LANES", "REGISTERS", "Element", "Vec", "as_vec", "atomic_add", "atomic_load",
-    "atomic_store", "bit_field", "call_address", "clear_bytes", "compare_and_swap", "constant", "copy_bytes", "cos",
-    "dot", "erf", "exp", "f32", "f64", "fma", "fold", "from_bf16", "from_f16", "helper", "i8", "i32", "i64", "inline",
-    "join", "lanes_below", "largest", "load", "log", "look_up", "maximum", "minimum", "nearest", "pause", "peek",
-    "pinned", "prefetch", "saturate", "select", "sigmoid", "sin", "splat", "sqrt", "store", "stream", "tanh", "to_bf16",
-    "to_f16", "total", "totals", "u8", "u16", "u32",
+    "BIAS", "CACHE_LINE", "HAS_FMA", "L2_LEAD", "LANES", "REGISTERS", "TOKENS_AT_ONCE", "Element", "Vec", "as_vec",
+    "atomic_add", "atomic_load", "atomic_store", "bit_field", "call_address", "clear_bytes", "compare_and_swap",
+    "constant", "copy_bytes", "cos", "dot", "erf", "exp", "f32", "f64", "fetch_ahead", "fma", "fold", "from_bf16",
+    "from_f16", "gather", "helper", "i8", "i32", "i64", "inline", "join", "lanes_below", "largest", "load", "log",
+    "look_up", "maximum", "minimum", "moved_bits", "nearest", "pause", "peek", "pinned", "prefetch", "prefetch_far",
+    "saturate", "select", "sigmoid", "sin", "splat", "sqrt", "store", "stream", "tanh", "to_bf16", "to_f16", "total",
+    "totals", "u8", "u16", "u32", "u64",
 ]  # fmt: skip

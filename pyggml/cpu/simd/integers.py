@@ -4,12 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from pyggml.cpu.simd.memory import peek
+from pyggml.cpu.simd.memory import load, peek
 from pyggml.cpu.simd.target import LANES, TARGET
-from pyggml.cpu.simd.vector import Element, Vec, call, constant, i8, i16, i32, join, pinned, select, splat, u8, u32
+from pyggml.cpu.simd.vector import (
+    Element,
+    Vec,
+    call,
+    constant,
+    i8,
+    i16,
+    i32,
+    i64,
+    intrinsic,
+    join,
+    pinned,
+    select,
+    splat,
+    u8,
+    u32,
+)
 
 _REGISTER = 4 * LANES  # bytes
-_IS_AVX, _IS_NEON = "avx2" in TARGET.features, "neon" in TARGET.features
+_IS_AVX, _IS_NEON = "avx2" in TARGET.features, "dotprod" in TARGET.features
+_IN_PAIRS = _IS_AVX and not {"avx512vnni", "avxvnni"} & set(TARGET.features)
+_HAS_MATRICES = "i8mm" in TARGET.features
+
+# The bits of the float 1.5 * 2**23. Adding an integer under four million to them adds it to that float, so a sum that
+# begins here needs no conversion.
+BIAS = 0x4B400000
+
+# So many tokens give `dot` enough independent sums to hide its latency.
+TOKENS_AT_ONCE = 4 if (_IS_AVX or _IS_NEON) and not _IN_PAIRS else 2
 
 
 def _instruction(name: str, element: Element, *operands: Vec) -> Vec:
@@ -23,9 +48,24 @@ def _avx(name_256: str, name_512: str) -> str:
     return f"llvm.x86.avx512.{name_512}.512" if LANES == 16 else f"llvm.x86.avx2.{name_256}"
 
 
+def moved_bits(words: Vec, start: int | Vec, to: int = 0) -> Vec:
+    """u32 lanes with bit `start` moved to bit `to`. What is below `to`, or comes in at the top, must be masked."""
+    if not isinstance(start, Vec):
+        return words >> start - to if start >= to else words << to - start
+    if not _IS_AVX or words.lanes < LANES:
+        return words >> start.to(u32) << to
+
+    def in_every_lane(count: Vec) -> Vec:  # Intel's CPUs take twice as long over a shift that LLVM sees to be uniform
+        return splat(pinned(splat(count.to(u32), LANES)), words.lanes)
+
+    if to and LANES == 16:
+        return intrinsic("llvm.fshr", words, words, in_every_lane(start - to))
+    return words >> in_every_lane(start) << to
+
+
 def bit_field(data: Vec, start: int, width: int, to: int = 0) -> Vec:
     """`width` bits of each byte, moved from bit `start` to bit `to`. It moves whole words: x86 cannot shift bytes."""
-    return (data.view(u32) >> start << to & 0x01010101 * ((1 << width) - 1 << to)).view(u8)
+    return (moved_bits(data.view(u32), start, to) & 0x01010101 * ((1 << width) - 1 << to)).view(u8)
 
 
 def look_up(table: Sequence[int], indices: Vec) -> Vec:
@@ -40,29 +80,31 @@ def look_up(table: Sequence[int], indices: Vec) -> Vec:
     return choices[0]
 
 
-def dot(words: Iterable[Vec], size: int, top: int, tokens: Sequence[int], start_at: int | None) -> list[Vec]:
-    """Products of `size` bytes of a panel's rows with several tokens: for each, an i32 vector whose lanes are the rows.
+def dot(words: Sequence[Vec], top: int, tokens: Sequence[int], start_at: int | None) -> list[Vec]:
+    """Products of 16 or 32 bytes of a panel's rows with several tokens: for each, i32 lanes that are the rows.
 
     Each of `words` holds the next four bytes of every row; they are unsigned, and at most `top`. A token's signed
-    bytes lie at its address, and its sums begin at the i32 that lies `start_at` bytes further on, if any. If `top` is
-    over 127, that must be -128 times the sum of the token's bytes.
+    bytes lie at its address. Its sums begin at `BIAS`, or else at the i32 that lies `start_at` bytes further on. If
+    `top` is over 127, that must be `BIAS` less 128 times the sum of the token's bytes.
     """
-    in_pairs = _IS_AVX and not TARGET.name.endswith("vnni")
-    if top > 127 and (_IS_NEON or in_pairs):  # these need signed bytes, so subtract the 128 here and not at the start
-        words, start_at = ((word ^ 0x80).view(i8) for word in words), None
-    starts = (constant([0], i32) if start_at is None else peek(at + start_at, i32) for at in tokens)
-    if in_pairs:  # the starts are read last, when registers are free again
-        return [sums + next(starts) for sums in _dot_in_pairs(words, size // 4, min(top, 128), tokens)]
+    if top > 127 and (_IS_NEON or _IN_PAIRS):  # these need signed bytes, so subtract the 128 here and not at the start
+        words, start_at = [(word ^ 0x80).view(i8) for word in words], None
+    rows = words[0].lanes // 4
+    starts = (splat(constant([BIAS], i32) if start_at is None else peek(at + start_at, i32), rows) for at in tokens)
+    if _IN_PAIRS:  # the starts are read last, when registers are free again
+        return [sums + next(starts) for sums in _dot_in_pairs(words, min(top, 128), tokens)]
     sums = list(starts)
+    if _HAS_MATRICES and len(tokens) % 2 == 0:
+        return [s for n in range(0, len(sums), 2) for s in _dot_two_by_two(sums[n : n + 2], words, tokens[n : n + 2])]
     for index, word in enumerate(words):  # tokens innermost, so that neighbouring instructions are independent
-        rows = word.lanes // 4
-        sums = [_dot_quads(splat(s, rows), word, _quad(at, index, rows)) for s, at in zip(sums, tokens, strict=True)]
+        sums = [_dot_quads(s, word, _quad(at, index, rows)) for s, at in zip(sums, tokens, strict=True)]
     return sums
 
 
 def _quad(address: int, index: int, rows: int) -> Vec:
-    """A token's four bytes, repeated for each row."""
-    return splat(peek(address + 4 * index, i32), rows).view(i8)
+    """A token's four bytes, repeated for each row. NEON's dot product picks them from a register itself."""
+    quad = load(address + index // 4 * 16, i32, 4)[[index % 4] * rows] if _IS_NEON else peek(address + 4 * index, i32)
+    return splat(quad, rows).view(i8)
 
 
 def _dot_quads(sums: Vec, weights: Vec, activations: Vec) -> Vec:
@@ -75,6 +117,21 @@ def _dot_quads(sums: Vec, weights: Vec, activations: Vec) -> Vec:
     for products in ((w & 0xFF).to(i32) * (x << 8 >> 8).to(i32), (w >> 8 & 0xFF).to(i32) * (x >> 8).to(i32)):
         sums += products[0::2] + products[1::2]
     return sums
+
+
+def _zipped(first: Vec, second: Vec) -> Vec:
+    return join([first, second])[[lane + half for lane in range(first.lanes) for half in (0, first.lanes)]]
+
+
+def _dot_two_by_two(sums: Sequence[Vec], words: Sequence[Vec], tokens: Sequence[int]) -> list[Vec]:
+    """i8mm multiplies eight bytes of two tokens with those of two rows, and gives each token's two sums in turn."""
+    both = _zipped(sums[0].view(i64), sums[1].view(i64)).view(i32)
+    for index in range(0, len(words), 4):
+        octets = _zipped(*(load(at + 4 * index, i64, 2) for at in tokens)).view(i8).split(16)
+        for x, first, second in zip(octets, words[index::2], words[index + 1 :: 2], strict=False):
+            weights = _zipped(first.view(i32), second.view(i32)).view(i8)
+            both = _instruction("llvm.aarch64.neon.smmla.v4i32.v16i8", i32, both, splat(x, weights.lanes), weights)
+    return [both.view(i64)[token::2].view(i32) for token in range(2)]
 
 
 def _times_sign(values: Vec, signs: Vec) -> Vec:
@@ -95,7 +152,7 @@ def _widened(pairs: Vec) -> Vec:
     return _instruction(_avx("pmadd.wd", "pmaddw.d"), i32, pairs, constant([1] * pairs.lanes, i16))
 
 
-def _dot_in_pairs(words: Iterable[Vec], n_words: int, top: int, tokens: Sequence[int]) -> Iterable[Vec]:
+def _dot_in_pairs(words: Sequence[Vec], top: int, tokens: Sequence[int]) -> Iterable[Vec]:
     """Without VNNI, x86 multiplies into i16. Those are widened only as often as they could overflow."""
     run = 32767 // (2 * top * 127)
     pairs: dict[int, Vec] = {}
@@ -104,7 +161,7 @@ def _dot_in_pairs(words: Iterable[Vec], n_words: int, top: int, tokens: Sequence
         for token, at in enumerate(tokens):
             products = _multiply_pairs(word, _quad(at, index, word.lanes // 4))
             pairs[token] = pinned(products + pairs[token]) if index % run else products
-            if (index + 1) % run == 0 or index + 1 == n_words:
+            if (index + 1) % run == 0 or index + 1 == len(words):
                 widened = _widened(pairs[token])
                 sums[token] = pinned(sums[token] + widened if token in sums else widened)
     return sums.values()

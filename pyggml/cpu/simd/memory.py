@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -86,6 +86,12 @@ def prefetch(address: int) -> None:
     _prefetch(address, level=1)
 
 
+@inline
+def prefetch_far(address: int) -> None:
+    """`prefetch` into the L2 cache, for what is not needed soon."""
+    _prefetch(address, level=2)
+
+
 def _prefetch(address: int, level: int) -> None:
     read, locality, data = (i32.llvm()(flag) for flag in (0, 4 - level, 1))
     call("llvm.prefetch.p0", ir.VoidType(), _pointer(address, i8.llvm()), read, locality, data)
@@ -104,11 +110,16 @@ def stream(address: int, element: Element, lanes: int, upcoming: Iterator[int]) 
     pieces, per_line = [], min(lanes, CACHE_LINE * 8 // element.bits)
     for line in range(lanes // per_line):
         pieces.append(load(address + line * CACHE_LINE, element, per_line))
-        for place in itertools.islice(upcoming, 1):
-            _prefetch(place + L2_LEAD, level=2)
-            _prefetch(place + L1_LEAD, level=1)
-            _stay_in_order()
+        fetch_ahead(itertools.islice(upcoming, 1))
     return join(pieces)
+
+
+def fetch_ahead(places: Iterable[int]) -> None:
+    """Prefetches what a stream of memory will need some time after each of the places."""
+    for place in places:
+        prefetch_far(place + L2_LEAD)
+        prefetch(place + L1_LEAD)
+        _stay_in_order()
 
 
 @inline
@@ -124,9 +135,9 @@ def atomic_store(address: int, value: int) -> None:
 
 
 @inline
-def atomic_add(address: int, step: int) -> None:
-    """Adds to an i64 that other threads use."""
-    builder().atomic_rmw("add", _pointer(address, i64.llvm()), as_vec(step).value, "seq_cst")
+def atomic_add(address: int, step: int) -> Any:
+    """Adds to an i64 that other threads use, and gives the new value."""
+    return Vec(builder().atomic_rmw("add", _pointer(address, i64.llvm()), as_vec(step).value, "seq_cst"), i64) + step
 
 
 @inline

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+import sys
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
-import numpy as np
 
 from pyggml.errors import Error
 
@@ -32,17 +33,35 @@ TARGETS = (  # best first
     Target("avx512", _AVX512, 16, 32),
     Target("avx2-vnni", (*_AVX2, "avxvnni"), 8, 16),
     Target("avx2", _AVX2, 8, 16),
+    Target("neon-i8mm", ("neon", "dotprod", "i8mm"), 4, 32),
     Target("neon-dot", ("neon", "dotprod"), 4, 32),
     Target("portable", (), 4, 16 if IS_X86 else 32),
 )
 
 
+def _arm_features() -> dict[str, bool]:
+    """Asks the operating system: LLVM looks for neither extension, and NumPy only for what its own loops use."""
+    if sys.platform == "linux":
+        getauxval = ctypes.CDLL(None).getauxval
+        hwcap, hwcap2 = getauxval(16), getauxval(26)
+        return {"neon": True, "dotprod": bool(hwcap >> 20 & 1), "i8mm": bool(hwcap2 >> 13 & 1)}
+    if sys.platform == "darwin":
+        return {"neon": True, "dotprod": _sysctl("FEAT_DotProd"), "i8mm": _sysctl("FEAT_I8MM")}
+    if sys.platform == "win32":
+        return {"neon": True, "dotprod": bool(ctypes.windll.kernel32.IsProcessorFeaturePresent(43))}
+    return {}
+
+
+def _sysctl(feature: str) -> bool:
+    value, size = ctypes.c_int(0), ctypes.c_size_t(4)  # a name that macOS does not know leaves the 0
+    name = f"hw.optional.arm.{feature}".encode()
+    ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
+    return bool(value.value)
+
+
 def host_targets() -> list[Target]:
     """The targets that this CPU can run, best first."""
-    features = llvm.get_host_cpu_features() if IS_X86 else {}
-    if IS_ARM:  # LLVM does not look for the dot product, but NumPy does
-        extensions = np.show_config(mode="dicts")["SIMD Extensions"]
-        features = {"neon": True, "dotprod": "ASIMDDP" in extensions["baseline"] + extensions.get("found", [])}
+    features = llvm.get_host_cpu_features() if IS_X86 else _arm_features() if IS_ARM else {}
     return [target for target in TARGETS if all(features.get(feature) for feature in target.features)]
 
 
@@ -56,6 +75,7 @@ def _chosen() -> Target:
 
 TARGET = _chosen()
 LANES, REGISTERS = TARGET.lanes, TARGET.registers
+HAS_FMA = IS_ARM or "fma" in TARGET.features
 FEATURES = ",".join(f"+{feature}" for feature in TARGET.features)
 
 

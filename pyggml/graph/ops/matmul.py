@@ -10,7 +10,8 @@ def mul_mat(a: Tensor, b: Tensor) -> Tensor:
     """`a` `[k, m, p, q]` and `b` `[k, n, p * i, q * j]` give F32 `[m, n, p * i, q * j]`: NumPy's `b @ a.T`.
 
     Each matrix of `a` serves `i` neighbouring matrices of `b`, as a KV head serves its query heads. If `a` has a
-    block format, `b` is rounded to 8 bits in blocks of 32, and the product is taken in integers.
+    block format, `b` is rounded to 8 bits in blocks of 32, and the product is taken in integers. In a row of `b`
+    that holds infinities, only they count: a result is NaN if their weights cancel, and else infinite.
     """
     check_types("mul_mat", REALS, a, b)
     if a.ne[0] != b.ne[0]:

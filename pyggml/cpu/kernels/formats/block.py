@@ -5,37 +5,41 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from pyggml.cpu.simd import Element, Vec, constant, from_f16, join, stream, u8, u16
+from pyggml.cpu.simd import Element, Vec, constant, from_f16, i32, join, moved_bits, stream, u8, u16, u32
 
 
-class Block(NamedTuple):
+class Block:
     """One block of each of `rows` rows, interleaved unit by unit. One row is simply ggml's layout.
 
     Every method takes an offset in ggml's block, and gives the field for all rows at once.
     """
 
-    address: int
-    rows: int
-    upcoming: Iterator[int] = iter(())  # cache lines for `stream` to prefetch ahead of
+    def __init__(self, address: int, rows: int) -> None:
+        self.address, self.rows = address, rows
+        self.upcoming: Iterator[int] = iter(())  # cache lines for `stream` to prefetch ahead of
+        self._fields: dict[tuple[int, Element], Vec] = {}  # so that groups share what they compute from one
 
     def field(self, offset: int, element: Element = u8) -> Vec:
         """A unit as one number a row."""
-        return self._read(offset, element, 1)
+        if (offset, element) not in self._fields:
+            self._fields[offset, element] = self._read(offset, element, 1)
+        return self._fields[offset, element]
 
     def half(self, offset: int) -> Vec:
         """A unit that is an F16, as f32."""
         return from_f16(self.field(offset, u16))
 
+    def word(self, offset: int) -> Vec:
+        """A 4-byte unit, as u32."""
+        return self.field(offset, u32)
+
+    def number(self, offset: int, start: int, width: int, to: int = 0) -> Vec:
+        """`width` bits from bit `start` on of a field of words, as i32 and moved to bit `to`. They lie in one word."""
+        return (moved_bits(self.word(offset + (start >> 5) * 4), start & 31, to) & (1 << width) - 1 << to).view(i32)
+
     def words(self, offset: int, size: int) -> Vec:
         """`size` bytes of a field of 4-byte units, as u8: the first word of each row, then the second, and so on."""
         return self._read(offset, u8, size)
-
-    def bits(self, offset: int) -> Vec:
-        """A 4-byte unit as 32 booleans a row, ordered like `words`."""
-        data, rows = self.words(offset, 4), range(self.rows)
-        spread = [data[[4 * row + byte for row in rows for _ in range(4)]] for byte in range(4)]
-        nibbles = [constant([1, 2, 4, 8] * self.rows, u8), constant([16, 32, 64, 128] * self.rows, u8)]
-        return join([(byte & nibble) > 0 for byte in spread for nibble in nibbles])
 
     def _read(self, offset: int, element: Element, count: int) -> Vec:
         return stream(self.address + offset * self.rows, element, count * self.rows, self.upcoming)
@@ -53,11 +57,12 @@ class Format(NamedTuple):
     """A block format. The loops, tiling and threading around it exist once, for all formats."""
 
     units: tuple[int, ...]  # the block's bytes, cut into the pieces that are read together; see `words` and `singles`
-    unpack: Callable[[Block, int], Group]  # gives the block's nth group; n is known only at run time
+    unpack: Callable[[Block, int], Group]  # gives the block's nth group; n may be known only at run time
     top: int  # the largest quant
     zero: int = 0  # the quant that means 0, which must be 128 if `top` is over 127; none if groups have an offset
     group_size: int = 32  # or 16
     encode: Callable[[int, Vec], None] | None = None  # writes 32 floats as the block at an address
+    unrolled: bool = True  # whether to compile `unpack` once for each group, which makes its shifts constants
 
 
 HALF = (2,)
@@ -76,3 +81,11 @@ def singles(size: int) -> tuple[int, ...]:
 def nibbles(data: Vec) -> Vec:
     """The low halves of the bytes, and then their high halves."""
     return join([data & 15, data >> 4])
+
+
+def flags(numbers: Vec, count: int) -> Vec:
+    """The lowest `count` bits of each row's 32, as booleans that are ordered like `Block.words`."""
+    data, rows = numbers.view(u8), range(numbers.lanes)
+    spread = [data[[4 * row + byte for row in rows for _ in range(4)]] for byte in range(count // 8)]
+    halves = [constant([1, 2, 4, 8] * len(rows), u8), constant([16, 32, 64, 128] * len(rows), u8)]
+    return join([(byte & half) > 0 for byte in spread for half in halves])

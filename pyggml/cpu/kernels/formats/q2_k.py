@@ -1,6 +1,6 @@
 """Q2_K: 16 groups of 16. Their 4-bit scales and minimums, the 2-bit quants, and a factor for scales and minimums."""
 
-from pyggml.cpu.kernels.formats.block import HALF, Block, Format, Group, singles, words
+from pyggml.cpu.kernels.formats.block import HALF, Block, Format, Group, words
 from pyggml.cpu.simd import Vec, bit_field, f32
 
 
@@ -10,9 +10,8 @@ def two_bits(block: Block, offset: int, group: int) -> Vec:
 
 
 def unpack(block: Block, group: int) -> Group:
-    both = block.field(group)
-    scale, minimum = block.half(80) * (both & 15).to(f32), block.half(82) * (both >> 4).to(f32)
-    return Group(two_bits(block, 16, group), scale, -minimum)
+    scale, minimum = block.number(0, group * 8, 4).to(f32), block.number(0, group * 8 + 4, 4).to(f32)
+    return Group(two_bits(block, 16, group), block.half(80) * scale, -block.half(82) * minimum)
 
 
-FORMAT = Format(singles(16) + words(64) + HALF + HALF, unpack, top=3, group_size=16)
+FORMAT = Format(words(16 + 64) + HALF + HALF, unpack, top=3, group_size=16)

@@ -1,16 +1,16 @@
 """Q4_K: 8 groups of 32. A factor for scales and one for minimums, 6 bits of each for a group, and 4-bit quants."""
 
-from pyggml.cpu.kernels.formats.block import HALF, Block, Format, Group, singles, words
-from pyggml.cpu.simd import Vec, bit_field, f32, select
+from pyggml.cpu.kernels.formats.block import HALF, Block, Format, Group, words
+from pyggml.cpu.simd import Vec, bit_field, f32
 
-HEADER = HALF + HALF + singles(12)
+HEADER = HALF + HALF + words(12)
 
 
 def scale_and_offset(block: Block, group: int) -> tuple[Vec, Vec]:
     """Groups 0 to 3 have the low 6 bits of 8 bytes. The others have the 2 bits above those, and a nibble of 4 more."""
-    first, second, last = (block.field(offset + (group & 3)) for offset in (4, 8, 12))
-    scale = select(group < 4, first & 63, last & 15 | first >> 2 & 48)
-    minimum = select(group < 4, second & 63, last >> 4 | second >> 2 & 48)
+    byte, late = (group & 3) * 8, group >> 2
+    scale = block.number(4, byte + late * 64, 4) | block.number(4, byte + 4 + late * 2, 2, to=4)
+    minimum = block.number(8, byte + late * 36, 4) | block.number(8, byte + 4 + late * 2, 2, to=4)
     return block.half(0) * scale.to(f32), -block.half(2) * minimum.to(f32)
 
 

@@ -1,12 +1,12 @@
 """Q5_1: a scale, an offset, the fifth bits of 32 quants, and their low 4 bits."""
 
-from pyggml.cpu.kernels.formats.block import HALF, Block, Format, Group, nibbles, words
+from pyggml.cpu.kernels.formats.block import HALF, Block, Format, Group, flags, nibbles, words
 from pyggml.cpu.simd import select
 
 
 def unpack(block: Block, group: int) -> Group:
     low = nibbles(block.words(8, 16))
-    return Group(select(block.bits(4), low + 16, low), block.half(0), block.half(2))
+    return Group(select(flags(block.word(4), 32), low + 16, low), block.half(0), block.half(2))
 
 
 FORMAT = Format(HALF + HALF + words(4) + words(16), unpack, top=31)

@@ -1,0 +1,138 @@
+"""The inner loops for quantized weights. They go through a panel in strips of 32 columns.
+
+A strip is unpacked into registers once, and stays there while all the tokens of a band pass by, whose sums lie in
+memory. So two tokens and a hundred take the same loop. Only a single token has one of its own, with the same result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from pyggml.cpu.kernel_cache import Body, kernel
+from pyggml.cpu.kernels.activations import SCALE, SCALED_BIAS, STRIP, STRIP_BYTES, TERMS
+from pyggml.cpu.kernels.formats import FORMATS
+from pyggml.cpu.kernels.formats.block import Block, Format
+from pyggml.cpu.kernels.panels import PANEL, SUM_BYTES
+from pyggml.cpu.simd import (
+    BIAS,
+    CACHE_LINE,
+    HAS_FMA,
+    TOKENS_AT_ONCE,
+    Vec,
+    clear_bytes,
+    dot,
+    f32,
+    fetch_ahead,
+    fma,
+    inline,
+    load,
+    peek,
+    prefetch,
+    splat,
+    store,
+)
+from pyggml.graph.types import Type
+
+# For each of its groups: the words of quants, and the scale followed by any offset.
+Strip = Sequence[tuple[Sequence[Vec], Sequence[Vec]]]
+
+SEVERAL, ONE = tuple(range(TOKENS_AT_ONCE)), (0,)  # tuples, because inline code is made for a tuple's length
+
+
+def _unpacked(type: Type, block: Block, index: int) -> Strip:
+    """One of the block's strips."""
+    format, size, n_strips = FORMATS[type], PANEL * type.type_size, type.block_size // STRIP
+    # The strips of a large block jump about in it, so they prefetch the next block instead, each its share in order.
+    start = block.address + size * (n_strips > 1) + index * (size // n_strips)
+    block.upcoming = (start + line for line in range(0, size // n_strips, CACHE_LINE))
+    n_groups = STRIP // format.group_size
+    groups = [format.unpack(block, index * n_groups + n) for n in range(n_groups)]
+    fetch_ahead(block.upcoming)
+    return [
+        (quants.split(4 * PANEL), [scale] if offset is None else [scale, offset]) for quants, scale, offset in groups
+    ]
+
+
+def _plus_products(format: Format, sums: Iterable[Vec], strip: Strip, tokens: Sequence[int]) -> Iterable[Vec]:
+    """`tokens` are the addresses of their strips of activations. The sums are taken last, when registers are free."""
+    for group, (words, (scale, *offsets)) in enumerate(strip):
+        skipped, term = group * format.group_size, TERMS + 4 * group
+        products = dot(words, format.top, [x + skipped for x in tokens], term - skipped if format.zero else None)
+        sums = [fma(_unbiased(p, x), scale, so_far) for p, x, so_far in zip(products, tokens, sums, strict=True)]
+        for offset in offsets:
+            sums = [fma(offset, peek(x + term, f32), so_far) for x, so_far in zip(tokens, sums, strict=True)]
+    return sums
+
+
+def _unbiased(products: Vec, x: int) -> Vec:
+    """Times the token's scale. One fused instruction also converts them; without it, the bias has to go first."""
+    scale: Vec = peek(x + SCALE, f32)
+    return fma(products.view(f32), scale, peek(x + SCALED_BIAS, f32)) if HAS_FMA else (products - BIAS).to(f32) * scale
+
+
+@inline
+def strip_of(type: Type, panel: int, index: int) -> Strip:
+    n_strips = type.block_size // STRIP
+    return _unpacked(type, Block(panel + index // n_strips * PANEL * type.type_size, PANEL), index % n_strips)
+
+
+@inline
+def add_strip(type: Type, strip: Strip, slots: tuple[int, ...], tokens: int, offset: int, sums: int) -> None:
+    """Adds to the sums of the next few tokens, whose strips lie at `offset` in their rows."""
+    xs = [peek(tokens + 8 * slot) + offset for slot in range(len(slots))]
+    places = [sums + slot * SUM_BYTES for slot in range(len(slots))]
+    for x in xs:
+        prefetch(x + 2 * STRIP_BYTES)
+    results = _plus_products(FORMATS[type], (load(place, f32, PANEL) for place in places), strip, xs)
+    for place, result in zip(places, results, strict=True):
+        store(place, result)
+
+
+@kernel
+def band_loops(type: Type) -> Body:
+    def run(panel: int, length: int, tokens: int, n_tokens: int, sums: int) -> None:
+        clear_bytes(sums, n_tokens * SUM_BYTES)
+        for index in range(length // STRIP):
+            strip, offset, token = strip_of(type, panel, index), index * STRIP_BYTES, 0
+            while token + TOKENS_AT_ONCE <= n_tokens:
+                add_strip(type, strip, SEVERAL, tokens + 8 * token, offset, sums + token * SUM_BYTES)
+                token += TOKENS_AT_ONCE
+            while token < n_tokens:
+                add_strip(type, strip, ONE, tokens + 8 * token, offset, sums + token * SUM_BYTES)
+                token += 1
+
+    return run
+
+
+@inline
+def no_sums() -> Vec:
+    return splat(0.0, PANEL)
+
+
+@inline
+def plus_block(type: Type, sums: Vec, panel: int, index: int, token: int) -> Vec:
+    block, n_strips = Block(panel + index * PANEL * type.type_size, PANEL), type.block_size // STRIP
+    for n in range(n_strips):
+        x = token + (index * n_strips + n) * STRIP_BYTES
+        (sums,) = _plus_products(FORMATS[type], [sums], _unpacked(type, block, n), [x])
+    return sums
+
+
+@kernel
+def single_loops(type: Type) -> Body:
+    """For one token unpacking is half of the work, so this takes whole blocks, in which shifts are constants."""
+    block_size = type.block_size
+
+    def run(panel: int, length: int, tokens: int, n_tokens: int, out: int) -> None:
+        for token in range(n_tokens):
+            sums, x = no_sums(), peek(tokens + 8 * token)
+            for index in range(length // block_size):
+                sums = plus_block(type, sums, panel, index, x)
+            store(out + token * SUM_BYTES, sums)
+
+    return run
+
+
+def quantized_loops(type: Type, several: bool) -> int:
+    """A kernel that multiplies a panel of `length` columns by the tokens whose addresses are listed, into `sums`."""
+    return band_loops(type) if several or not FORMATS[type].unrolled else single_loops(type)

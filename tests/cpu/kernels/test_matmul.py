@@ -1,0 +1,78 @@
+"""Products at the edges of their ranges, and in batches of any size. The op table has the ordinary cases."""
+
+import numpy as np
+import pytest
+
+import pyggml as gg
+from tests.cpu.op_table import Input, dequantize, on_eight_bits
+
+
+def weights_of(type, *ne, repack=True):
+    stored, values = Input(ne, type).make(np.random.default_rng(0))
+    leaf = gg.constant(type, ne, lambda: stored.reshape(-1).view(np.uint8), repack=repack)
+    return leaf, values.reshape(ne[::-1])
+
+
+def product(weights, x):
+    return gg.mul_mat(weights, gg.tensor(np.asarray(x, np.float32))).numpy().reshape(len(x), -1)
+
+
+def test_ones_times_an_infinity_have_its_sign():
+    x = np.ones((3, 64))
+    x[0, 0], x[1, 40] = np.inf, -np.inf
+    got = product(gg.quantize(np.ones((2, 64)), gg.Q8_0), x)
+    np.testing.assert_allclose(got, [[np.inf] * 2, [-np.inf] * 2, [64] * 2], rtol=1e-3)
+
+
+@pytest.mark.parametrize("type", [gg.Q8_0, gg.Q4_0, gg.Q4_K, gg.Q6_K, gg.MXFP4, gg.Type.IQ2_XS])
+@pytest.mark.parametrize("special", [np.inf, -np.inf, np.nan])
+def test_a_value_that_is_not_finite_gives_what_floats_give(type, special):
+    weights, values = weights_of(type, 512, 70)
+    x = np.random.default_rng(1).standard_normal((3, 512))
+    x[0, 0] = x[2, 301] = special
+    with np.errstate(invalid="ignore"):
+        want = (x[:, None] * values).sum(-1)
+    got = product(weights, x)
+    np.testing.assert_array_equal(got[[0, 2]], want[[0, 2]])
+    np.testing.assert_array_equal(product(weights, x[:1]), want[:1])
+    assert np.isfinite(got[1]).all()
+
+
+@pytest.mark.parametrize("type", [gg.Q8_0, gg.Q4_K])
+@pytest.mark.parametrize("size", [1e-36, 1e-25, 1e25, 1e35])
+def test_very_large_and_very_small_activations_keep_their_digits(type, size):
+    weights, values = weights_of(type, 256, 9)
+    x = on_eight_bits(np.random.default_rng(1), (1, 1, 2, 256))[0, 0]
+    np.testing.assert_allclose(product(weights, x * size) / np.float64(size), x @ values.T, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("type", "byte", "scale_at"),
+    [(gg.Q8_0, 0x80, 0), (gg.Q8_0, 0x7F, 0), (gg.Q4_0, 0xFF, 0), (gg.Q5_0, 0xFF, 0), (gg.Q6_K, 0xFF, 208)],
+)
+def test_the_largest_quants_times_the_largest_activations_do_not_overflow(type, byte, scale_at):
+    block = np.full(type.type_size, byte, np.uint8)
+    block[scale_at : scale_at + 2] = np.float16([1]).view(np.uint8)
+    x = np.ones((5, type.block_size)) * [[1], [-1], [1], [-1], [1]]
+    weights, want = gg.constant(type, (type.block_size,), lambda: block), x @ dequantize(block, type)[:, None]
+    np.testing.assert_allclose(product(weights, x), want, rtol=1e-5)
+    np.testing.assert_allclose(product(weights, x[1:2]), want[1:2], rtol=1e-5)
+
+
+@pytest.mark.parametrize("type", [gg.F32, gg.F16, gg.BF16, gg.Q8_0, gg.Q4_K, gg.Q6_K])
+def test_a_tokens_result_does_not_depend_on_the_batch_or_on_repacking(type):
+    weights, in_place = weights_of(type, 512, 45)[0], weights_of(type, 512, 45, repack=False)[0]
+    x = np.random.default_rng(1).standard_normal((300, 512))
+    together = product(weights, x)
+    for n_tokens in (1, 2, 3, 5, 9, 129):
+        np.testing.assert_array_equal(product(weights, x[-n_tokens:]), together[-n_tokens:])
+        np.testing.assert_array_equal(product(in_place, x[-n_tokens:]), together[-n_tokens:])
+
+
+@pytest.mark.parametrize("type", [gg.F16, gg.Q4_K])
+@pytest.mark.parametrize("n_tokens", [1, 300])
+def test_one_expert_may_get_all_the_tokens_and_twice(type, n_tokens):
+    experts, values = weights_of(type, 256, 37, 50)
+    x = on_eight_bits(np.random.default_rng(1), (1, n_tokens, 2, 256))[0].astype(np.float32)
+    got = gg.mul_mat_id(experts, gg.tensor(x), gg.tensor(np.full((n_tokens, 2), 7, np.int32))).numpy()
+    np.testing.assert_allclose(got.reshape(n_tokens, 2, 37), x @ values[7].T, atol=1e-3)
