@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,37 +15,9 @@ from pyggml.graph.leaves import constant, new_tensor, tensor
 from pyggml.graph.tensor import Tensor
 from pyggml.graph.types import F32, Type, row_size
 from pyggml.kv.cells import Integers
+from pyggml.kv.layouts import CacheLayout
 
 MAX_ROTATION = 128  # a larger Hadamard matrix costs more time and gains little
-
-
-@dataclass(frozen=True, kw_only=True)
-class CacheLayout:
-    """What a layer keeps for each token: `n_head_kv` keys of `k_dim` values, and as many values of `v_dim`.
-
-    With `v_in_k`, a value is the start of its key and takes no memory (MLA). With a `window`, a token sees only that
-    many positions, its own included. `shift(k, deltas)` moves keys `[k_dim, n_head_kv, n]` by `[n]` positions; without
-    it, `seq_add` is refused.
-    """
-
-    n_head_kv: int
-    k_dim: int
-    v_dim: int
-    v_in_k: bool = False
-    window: int | None = None
-    shift: Callable[[Tensor, Tensor], Tensor] | None = None
-
-
-def cell_bytes(layout: CacheLayout, type_k: Type, type_v: Type) -> tuple[int, int]:
-    """The bytes of K and of V that one cell takes in this layer."""
-    for option, type, n in (
-        ("type_k", type_k, layout.k_dim),
-        ("type_k", type_k, layout.v_dim) if layout.v_in_k else ("type_v", type_v, layout.v_dim),
-    ):
-        if n % type.block_size:
-            raise ShapeError(f"{option}={type} needs heads of a multiple of {type.block_size} values, not {n}; use f16")
-    v_bytes = 0 if layout.v_in_k else row_size(type_v, layout.v_dim * layout.n_head_kv)
-    return row_size(type_k, layout.k_dim * layout.n_head_kv), v_bytes
 
 
 class LayerBuffers:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from pyggml.kv.cells import CellTable
+from pyggml.kv.shift import shift
 from pyggml.kv.store import FIRST_OWN_SEQUENCE, MAX_POSITION, Store
 
 
@@ -41,7 +41,8 @@ class Cache:
     """A context's keys and values. Each cell holds one token at one position, for any number of sequences.
 
     A range of positions includes `p0` and excludes `p1`. On a model with window layers, an operation that would leave
-    a sequence in need of cells that they have dropped raises `ContextFullError`. Printing shows a map of the cells.
+    a sequence in need of cells that they have dropped raises `ContextFullError`, as does one that needs a state that
+    recurrent layers have not kept. Printing shows a map of the cells.
     """
 
     def __init__(self, store: Store) -> None:
@@ -66,12 +67,18 @@ class Cache:
     @property
     def k_bytes(self) -> int:
         """The size of all layers' K buffers."""
-        return sum(layer.k.nbytes for layer in self._store.layers)
+        return sum(layer.k.nbytes for layer in self._store.layers.values())
 
     @property
     def v_bytes(self) -> int:
         """The size of all layers' V buffers, which is 0 for MLA."""
-        return sum(layer.v.nbytes for layer in self._store.layers if layer.v is not None)
+        return sum(layer.v.nbytes for layer in self._store.layers.values() if layer.v is not None)
+
+    @property
+    def state_bytes(self) -> int:
+        """The memory that the states of recurrent layers have taken so far, snapshots included."""
+        states = self._store.states
+        return (states.n_slots - 1) * states.slot_bytes if states else 0
 
     def sequences(self) -> list[int]:
         """The numbers of the sequences that have cells."""
@@ -81,21 +88,22 @@ class Cache:
     def positions(self, seq: int, *, layer: int | None = None) -> list[int]:
         """The sequence's positions in order; with `layer`, only those that this layer still holds."""
         with self._locked() as store:
-            table = store.full if layer is None else self._table(layer)
+            table = store.full if layer is None else store.table_of(self._layer(layer))
             positions: list[int] = table.positions[table.cells(sequence_number(seq))].tolist()
             return positions
 
     def read(self, seq: int, layer: int) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """The sequence's keys and values in a layer: new arrays `(n_positions, n_head_kv, dim)`, in position order."""
         with self._locked() as store:
-            cells = self._table(layer).cells(sequence_number(seq))
-            return store.layers[layer].read(cells)
+            if (layer := self._layer(layer)) not in store.sources:
+                raise ValueError(f"layer {layer} has no keys and values; these do: {sorted(store.sources)}")
+            return store.layers[store.sources[layer]].read(store.table_of(layer).cells(sequence_number(seq)))
 
-    def _table(self, layer: int) -> CellTable:
-        layers = self._store.layers
-        if not -len(layers) <= operator.index(layer) < len(layers):
-            raise IndexError(f"there is no layer {layer}; the model has layers 0 to {len(layers) - 1}")
-        return self._store.tables[layers[layer].layout.window]
+    def _layer(self, layer: int) -> int:
+        n_layer = self._store.n_layer
+        if not -n_layer <= operator.index(layer) < n_layer:
+            raise IndexError(f"there is no layer {layer}; the model has layers 0 to {n_layer - 1}")
+        return layer % n_layer
 
     def seq_rm(self, seq: int, p0: int = 0, p1: int | None = None) -> None:
         """Removes positions from the sequence. A cell is free once it has no owner."""
@@ -110,7 +118,7 @@ class Cache:
     def seq_add(self, seq: int, p0: int, p1: int | None, delta: int) -> None:
         """Moves these positions by `delta`, and turns their keys to match. Other owners of the cells see no change."""
         with self._locked() as store:
-            store.shift(sequence_number(seq), *_span(p0, p1), operator.index(delta))
+            shift(store, sequence_number(seq), *_span(p0, p1), operator.index(delta))
 
     def seq_keep(self, seq: int) -> None:
         """Removes all other sequences."""
@@ -119,7 +127,7 @@ class Cache:
                 store.remove(other)
 
     def clear(self) -> None:
-        """Removes all sequences, and zeroes the cells that were used."""
+        """Removes all sequences."""
         with self._locked() as store:
             store.clear()
 

@@ -5,6 +5,7 @@ The tables are `array`s, because a decoding step touches single entries. Bulk wo
 
 from __future__ import annotations
 
+import heapq
 from array import array
 from bisect import bisect_left
 from collections.abc import Mapping
@@ -16,6 +17,7 @@ Integers = NDArray[np.int64]
 
 NO_TOKEN = -1  # the cell's keys do not follow from token ids alone, so it must not serve as anyone's prefix
 MASKED = -np.inf
+MAX_KEPT_ROWS = 128  # of the mask, each for one of the latest sequences
 
 
 class CellTable:
@@ -31,16 +33,20 @@ class CellTable:
         self.positions, self.tokens, self.owners = (
             np.frombuffer(column, np.int64) for column in (self._positions, self._tokens, self._owners)
         )
-        self._holes = array("q")  # the free cells below `end`, lowest last
+        self._holes: list[int] = []  # a heap of the free cells below `end`, and maybe of some that it has shrunk past
         self._last_rows: dict[int, memoryview[float]] = {}  # mask rows that are still right, but for appended cells
         self.n_used = 0
         self.end = 0  # the last used cell, plus one
-        self.reach = 0  # the greatest `end` before it last shrank
-        self.has_recycled = False  # whether free cells may still hold old rows
 
     def cells(self, seq: int) -> Integers:
         """A sequence's cells in position order, as a new array."""
         return np.array(self.sequences.get(seq, ()), np.int64)
+
+    def split(self, seq: int, p0: int, p1: int) -> tuple[Integers, Integers]:
+        """The sequence's cells at positions `p0` to `p1`, and its other cells."""
+        cells = self.cells(seq)
+        inside = (self.positions[cells] >= p0) & (self.positions[cells] < p1)
+        return cells[inside], cells[~inside]
 
     def next_position(self, seq: int) -> int:
         """Where the sequence's next token goes."""
@@ -57,8 +63,9 @@ class CellTable:
         if self.n_used == self.end:
             cell = self.end
             self.end += 1
+            self._holes.clear()
         else:
-            cell = self._holes.pop()
+            cell = heapq.heappop(self._holes)
         self.n_used += 1
         self._owners[cell], self._positions[cell], self._tokens[cell] = 1, position, token
         if seq not in self.sequences:
@@ -66,47 +73,77 @@ class CellTable:
         self.sequences[seq].append(cell)
         return cell
 
+    def take_back(self, seq: int, position: int) -> None:
+        """Takes the sequence's cells from this position on, one by one."""
+        cells, last_row = self.sequences.get(seq), self._last_rows.get(seq)
+        while cells and self._positions[cells[-1]] >= position:
+            cell = cells.pop()
+            self._owners[cell] -= 1
+            if not self._owners[cell]:
+                self._free(cell)
+            if last_row is not None:
+                last_row[cell] = MASKED
+        if not cells:
+            self.sequences.pop(seq, None)
+
+    def _free(self, cell: int) -> None:
+        self.n_used -= 1
+        heapq.heappush(self._holes, cell)
+        while self.end and not self._owners[self.end - 1]:
+            self.end -= 1
+
     def free_cells(self, n: int) -> Integers:
         """The lowest `n` cells that nobody owns."""
         return np.flatnonzero(self.owners[: self.end + n] == 0)[:n]
 
-    def assign(self, seq: int, cells: Integers) -> Integers:
-        """Makes `cells` the sequence's own, in place of those that it had. Gives those that lost their last owner."""
-        old = self.cells(seq)
+    def assign(self, seq: int, cells: Integers) -> None:
+        """Makes `cells` the sequence's own, in place of those that it had."""
+        old, takes_free_cells = self.cells(seq), not self.owners[cells].all()
+        self._last_rows.pop(seq, None)
         self.owners[old] -= 1
         self.owners[cells] += 1
+        self._put(seq, cells)
+        if takes_free_cells:
+            self._count(max(self.end, int(cells.max()) + 1))
+        else:
+            for cell in old[self.owners[old] == 0].tolist():
+                self._free(cell)
+
+    def fill(self, sequences: Mapping[int, Integers]) -> None:
+        """Gives many sequences their cells at once."""
+        for seq, cells in sequences.items():
+            self._put(seq, cells)
+        self.recount()
+
+    def _put(self, seq: int, cells: Integers) -> None:
         if len(cells):
             self.sequences[seq] = array("q", cells[np.argsort(self.positions[cells], kind="stable")].tobytes())
         else:
             self.sequences.pop(seq, None)
-        self._count(max(self.end, int(cells.max(initial=0)) + 1))
-        freed: Integers = old[self.owners[old] == 0]
-        return freed
 
     def recount(self) -> None:
         """Rebuilds the counts, after an interruption that may have left them half updated."""
+        self._last_rows.clear()
         self.owners[:] = 0
         for seq in self.sequences:
             self.owners[self.cells(seq)] += 1
         self._count(self.size)
 
     def _count(self, end: int) -> None:
-        self._last_rows.clear()
-        self.reach = max(self.reach, self.end)
         used = np.flatnonzero(self.owners[:end])
         self.n_used, self.end = len(used), int(used[-1]) + 1 if len(used) else 0
-        self._holes = array("q", np.flatnonzero(self.owners[: self.end] == 0)[::-1].tobytes())
+        self._holes = np.flatnonzero(self.owners[: self.end] == 0).tolist()
 
     def fill_mask(self, mask: memoryview[float], seq: int, n_kv: int) -> None:
         """Fills a row of `n_kv` for each token appended since the last call: 0 for a cell that it sees, else -inf."""
-        cells, last_row = self.sequences[seq], self._last_rows.get(seq)
-        if last_row is not None and len(last_row) == len(mask) == n_kv:  # an ordinary step: one more cell is seen
-            last_row[cells[-1]] = 0.0
-            mask[:] = last_row
+        cells, last_row, n_tokens = self.sequences[seq], self._last_rows.get(seq), len(mask) // n_kv
+        if last_row is not None and len(last_row) == n_kv:  # an ordinary step: each token sees one more cell
+            for row in range(n_tokens):
+                last_row[cells[row - n_tokens]] = 0.0
+                mask[row * n_kv : (row + 1) * n_kv] = last_row
             return
 
         rows = np.asarray(mask, np.float32).reshape(-1, n_kv)
-        n_tokens = len(rows)
         if self.window:
             cells = cells[self._window_start(cells, self._positions[cells[-n_tokens]]) :]
         rows[0] = MASKED
@@ -121,6 +158,8 @@ class CellTable:
             rows[:, edges] = np.where(seen, np.float32(0), np.float32(MASKED))
         if not self.window:
             self._last_rows[seq] = rows[-1].copy().data
+            if len(self._last_rows) > MAX_KEPT_ROWS:
+                del self._last_rows[next(iter(self._last_rows))]
 
     def _window_start(self, cells: array[int], position: int) -> int:
         """The index of the first of `cells` that a token at `position` sees."""
@@ -150,5 +189,5 @@ class CellTable:
             for seq in list(self.sequences):
                 cells = self.cells(seq)
                 self.sequences[seq] = array("q", cells[kept[cells]].tobytes())
-            self.owners[~kept], self.has_recycled = 0, True
+            self.owners[~kept] = 0
             self._count(self.end)

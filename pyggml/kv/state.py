@@ -3,14 +3,13 @@
 For each table `t` (its window, or 0) the file has `t.positions` and `t.tokens` for each cell, and the sequences' cells
 end to end in `t.cells`, cut by `t.lengths`. For each layer `i` it has the rows `i.k` and `i.v`. The header holds the
 version, the model's fingerprint, the cache's types, the sequences' numbers, a note, and a checksum of all the rest.
+Version 2 adds recurrent layers: `i.state0` and so on have a row for each of the cells in `states.cells`.
 """
 
 from __future__ import annotations
 
 import hashlib
 import json
-import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +18,14 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from pyggml.atomic import replacing
 from pyggml.errors import ContextFullError, ModelError
+from pyggml.kv import reuse
 from pyggml.kv.cells import NO_TOKEN, CellTable, Integers
 from pyggml.kv.store import FIRST_OWN_SEQUENCE, Store
 
-FORMAT, VERSION = "pyggml-state", "1"
+FORMAT, VERSIONS = "pyggml-state", ("1", "2")
+MAX_SAVED_SNAPSHOTS = 4  # the latest, which are what a chat's next turn starts from
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -42,21 +44,23 @@ def save(store: Store, path: Path, model: str, note: str, *, hooked: bool) -> No
             f"{window or 0}.cells": np.concatenate([[], *cells]).astype(np.int32),
             f"{window or 0}.lengths": np.array([len(own) for own in cells], np.int32),
         }
-    for i, layer in enumerate(store.layers):
+    for i, layer in store.layers.items():
         for name, rows in layer.rows().items():
             arrays[f"{i}.{name}"] = np.ascontiguousarray(rows[used[layer.layout.window]])
-    header = {"format": FORMAT, "version": VERSION, "model": model, "types": _types(store)}
+    if states := store.states:
+        snapshots = [cell for cell in states.snapshots if store.full.owners[cell]][-MAX_SAVED_SNAPSHOTS:]
+        ends = [store.full.sequences[seq][-1] for seq in sequences]
+        kept = [cell for cell in dict.fromkeys(ends + snapshots) if cell in states.slots]
+        arrays["states.cells"] = np.searchsorted(used[None], kept).astype(np.int32)
+        arrays |= {name: rows[[states.slots[cell] for cell in kept]] for name, rows in states.rows().items()}
+    header = {"format": FORMAT, "version": VERSIONS[-1], "model": model, "types": _types(store)}
     header |= {"sequences": json.dumps(sequences), "note": json.dumps(note)}
 
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".pyggml-") as folder:
-        draft = Path(folder, "state")
+    with replacing(path) as draft:
         try:
             save_file(arrays, draft, header | {"checksum": _checksum(header, arrays)})
         except SafetensorError as error:
             raise OSError(f"cannot write {path}: {error}") from error
-        with draft.open("r+b") as file:
-            os.fsync(file.fileno())
-        draft.replace(path)
 
 
 def restore(store: Store, path: Path, model: str) -> str:
@@ -69,14 +73,15 @@ def restore(store: Store, path: Path, model: str) -> str:
     try:
         sequences, note = [int(seq) for seq in json.loads(header["sequences"])], str(json.loads(header["note"]))
         saved = {window: _table(arrays, window, sequences) for window in store.tables}
-        rows = [{name: arrays[f"{i}.{name}"] for name in layer.rows()} for i, layer in enumerate(store.layers)]
-        for layer, own in zip(store.layers, rows, strict=True):
+        for i, layer in store.layers.items():
             for name, buffer in layer.rows().items():
-                if (own[name].shape, own[name].dtype) != (
-                    (saved[layer.layout.window].size, buffer.shape[1]),
-                    buffer.dtype,
-                ):
-                    raise ValueError("its rows have the wrong size")
+                _check_rows(arrays[f"{i}.{name}"], saved[layer.layout.window].size, buffer)
+        with_state = arrays["states.cells"].tolist() if store.states else []
+        for name, buffer in store.states.rows().items() if store.states else ():
+            _check_rows(arrays[name], len(with_state), buffer)
+        ends_of_callers = {saved[None].sequences[seq][-1] for seq in sequences if seq < FIRST_OWN_SEQUENCE}
+        if store.states and not (ends_of_callers <= set(with_state) and saved[None].owners[with_state].all()):
+            raise ValueError("its recurrent states are not those of its sequences")
     except (LookupError, ValueError, TypeError) as error:
         raise ModelError(f"{path} is damaged: {error}") from error
 
@@ -91,27 +96,39 @@ def restore(store: Store, path: Path, model: str) -> str:
                 f"use a larger {'n_seq_max' if window else 'n_ctx'}"
             )
 
+    if store.states:
+        store.states.widen(len(with_state))
+
     store.clear()
     store.recycling += [
         table for w, table in store.tables.items() if table not in store.recycling and len(used[w]) < len(used[None])
     ]
-    for layer, own in zip(store.layers, rows, strict=True):
+    for i, layer in store.layers.items():
         cells = used[layer.layout.window]
         for name, buffer in layer.rows().items():
-            buffer[: len(cells)] = own[name][cells]
-    for window, table in store.tables.items():
-        cells = used[window]
-        table.positions[: len(cells)] = saved[window].positions[cells]
-        table.tokens[: len(cells)] = saved[window].tokens[cells]
-    for seq in sequences:
-        number = seq if seq < FIRST_OWN_SEQUENCE else store.new_sequence()
-        store.assign(number, {t: np.searchsorted(used[w], saved[w].cells(seq)) for w, t in store.tables.items()})
-    store.release_all()  # the requests are gone, but their cells can serve the next ones
+            buffer[: len(cells)] = arrays[f"{i}.{name}"][cells]
+    if store.states:
+        store.states.fill(np.searchsorted(used[None], with_state).tolist(), arrays)
+    numbers = {seq: seq if seq < FIRST_OWN_SEQUENCE else store.new_sequence() for seq in sequences}
+    try:
+        for window, table in store.tables.items():
+            cells, source = used[window], saved[window]
+            table.positions[: len(cells)], table.tokens[: len(cells)] = source.positions[cells], source.tokens[cells]
+            table.fill({numbers[seq]: np.searchsorted(cells, source.cells(seq)) for seq in sequences})
+    except BaseException:
+        store.clear()
+        raise
+    reuse.release_all(store)  # the requests are gone, but their cells can serve the next ones
     return note
 
 
+def _check_rows(rows: NDArray[Any], n: int, buffer: NDArray[Any]) -> None:
+    if (rows.shape, rows.dtype) != ((n, buffer.shape[1]), buffer.dtype):
+        raise ValueError("its rows have the wrong size")
+
+
 def _types(store: Store) -> str:
-    has_v = any(layer.v is not None for layer in store.layers)
+    has_v = any(layer.v is not None for layer in store.layers.values())
     return f"type_k={store.size.type_k}" + (f", type_v={store.size.type_v}" if has_v else "")
 
 
@@ -131,9 +148,10 @@ def _read(path: Path) -> tuple[dict[str, str], Arrays]:
             header = dict(file.metadata() or {})
             if header.get("format") != FORMAT:
                 raise ModelError(f"{path} is not a state that pyggml saved")
-            if header.get("version") != VERSION:
+            if header.get("version") not in VERSIONS:
                 raise ModelError(
-                    f"{path} is a state of version {header.get('version')!r:.20}; this pyggml reads {VERSION}"
+                    f"{path} is a state of version {header.get('version')!r:.20}; "
+                    f"this pyggml reads up to {VERSIONS[-1]}, so upgrade it"
                 )
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118  (it is no dict)
     except (SafetensorError, OSError, TypeError, AttributeError) as error:
@@ -149,6 +167,5 @@ def _table(arrays: Arrays, window: int | None, sequences: list[int]) -> CellTabl
     )
     table = CellTable(len(positions), window)
     table.positions[:], table.tokens[:] = positions, tokens
-    for seq, own in zip(sequences, np.split(cells, np.cumsum(lengths))[:-1], strict=True):
-        table.assign(seq, own)
+    table.fill(dict(zip(sequences, np.split(cells, np.cumsum(lengths))[:-1], strict=True)))
     return table

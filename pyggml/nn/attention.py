@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from pyggml.errors import ShapeError
 from pyggml.graph import ops
+from pyggml.graph.ops.attention import weighted_sums
 from pyggml.graph.tensor import Tensor
 from pyggml.graph.types import F16, F32
 from pyggml.nn import layers
@@ -18,39 +20,49 @@ def split_heads(x: Tensor, n_head: int) -> Tensor:
 
 def attention(
     q: Tensor,
-    k: Tensor,
+    k: Tensor | None,
     v: Tensor | None,
     cache: LayerCache,
     *,
     scale: float,
     softcap: float = 0.0,
+    sinks: Tensor | None = None,
     wanted_only: bool = False,
 ) -> Tensor:
     """Stores `k` and `v` in `cache`, which is `step.cache[i]`, and lets `q` attend to all that its sequence holds.
 
     `q` `[k_dim, n_head, n_tokens]`, `k` `[k_dim, n_head_kv, n_tokens]` and `v` `[v_dim, n_head_kv, n_tokens]` give
-    `[v_dim * n_head, n_tokens]`. `v` is None where the layout has `v_in_k`. Scores are scaled, capped, then masked.
+    `[v_dim * n_head, n_tokens]`. `v` is None where the layout has `v_in_k`, and both are None with a `SharedLayout`.
+    Scores are scaled, capped, then masked. `sinks` `[n_head]` are one more score for each head, which has no value.
     With `wanted_only`, the result has just the rows that `step.wanted_rows` keeps.
     """
-    buffers, shared, weights_name = cache.buffers, cache.shared, f"{WEIGHTS}-{cache.index}"
-    keys, values = buffers.append(k, v, cache.cells, cache.mask.ne[0])  # [dim, n_kv, n_head_kv]
-    shared.writes += keys, values
-    mask = cache.mask
-    if wanted_only and cache.wanted is not None:
+    shared, weights_name = cache.shared, f"{WEIGHTS}-{cache.index}"
+    source = shared.store.sources.get(cache.index)
+    if source is None or (source == cache.index) == (k is None):
+        raise ShapeError(f"attention: block {cache.index} needs a CacheLayout and keys, or a SharedLayout and none")
+    buffers = shared.store.layers[source]
+    cells, mask = shared.inputs.cells[buffers.layout.window], shared.inputs.masks[buffers.layout.window]
+    if k is not None:
+        shared.views[source] = buffers.append(k, v, cells, mask.ne[0])
+        shared.writes += shared.views[source]
+    keys, values = shared.views[source]  # [dim, n_kv, n_head_kv]
+    if wanted_only and cache.drops_rows and (wanted := shared.inputs.wanted) is not None:
         k_dim, n_head, n_tokens, _ = q.ne
-        q = split_heads(ops.get_rows(ops.cont_2d(q, k_dim * n_head, n_tokens), cache.wanted), n_head)
-        mask = ops.get_rows(mask, cache.wanted).cast(F16)
+        q = split_heads(ops.get_rows(ops.cont_2d(q, k_dim * n_head, n_tokens), wanted), n_head)
+        mask = ops.get_rows(mask, wanted).cast(F16)
     queries = buffers.rotate_k(q).permute(0, 2, 1)  # [k_dim, n_tokens, n_head]
 
     if shared.flash and not shared.watches(weights_name):
         heads = ops.flash_attn_ext(queries, keys, values, mask, scale, 0.0, softcap)
+        heads = heads if sinks is None else ops.flash_attn_ext_add_sinks(heads, sinks)
     else:
         scores = ops.mul_mat(keys.cast(F32) if keys.type.is_quantized else keys, queries)  # [n_kv, n_tokens, n_head]
         scores = layers.softcap(scores, softcap / scale)  # the same as capping after the scale
-        weights = shared.tap(weights_name, ops.soft_max_ext(scores, mask, scale))
-        # mul_mat sums along rows, and here the sum is over cells: that is why V is best stored transposed.
+        weights = ops.soft_max_ext(scores, mask, scale)
+        weights = shared.tap(weights_name, weights if sinks is None else ops.soft_max_add_sinks(weights, sinks))
+        # A product sums along rows, and here the sum is over cells: that is why V is best stored transposed.
         columns = (values.cast(F32) if values.type.is_quantized else values).transpose()  # [n_kv, v_dim, n_head_kv]
-        heads = ops.mul_mat(columns if buffers.v_transposed else columns.cont(), weights).permute(0, 2, 1).cont()
+        heads = weighted_sums(columns if buffers.v_transposed else columns.cont(), weights).permute(0, 2, 1).cont()
 
     v_dim, n_head, n_tokens, _ = heads.ne
     return shared.tap(f"kqv_out-{cache.index}", buffers.rotate_v(heads).reshape(v_dim * n_head, n_tokens))

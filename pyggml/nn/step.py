@@ -4,21 +4,50 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from pyggml.errors import ShapeError
 from pyggml.graph import ops
 from pyggml.graph.tensor import Tensor, describe
-from pyggml.kv.buffers import LayerBuffers
+from pyggml.kv.store import Store
 
 Hook = Callable[[Tensor], Tensor]
 
+HIDDEN = "result_norm"  # the name of the last hidden state
+
+
+class Inputs(NamedTuple):
+    """The leaves that are filled anew for each micro-batch. All but the masks are `[n_tokens]`."""
+
+    tokens: Tensor | None  # None if embeddings take their place
+    positions: Tensor
+    cells: Mapping[int | None, Tensor]  # for each window: where the new keys and values go
+    masks: Mapping[int | None, Tensor]  # for each window: F16 [n_kv, n_tokens]
+    reads: Tensor  # the slot of the state before each token, or -1 if it follows on from the token before
+    writes: Tensor  # the slot for the state after each token, or -1
+    wanted: Tensor | None  # [n_logits]: the rows whose logits are wanted, unless that is all of them
+
 
 class Pass:
-    """What the layers of one graph share. `hooks` rewrite named tensors, and those in `traced` will be read."""
+    """What the layers of one graph share. `hooks` rewrite named tensors, and those in `traced` will be read.
 
-    def __init__(self, hooks: Mapping[str, Sequence[Hook]], traced: Collection[str], *, flash: bool) -> None:
-        self.hooks, self.traced, self.flash = hooks, traced, flash
+    The rows that are not wanted are dropped in the last block or, with `all_rows`, as late as possible.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        inputs: Inputs,
+        hooks: Mapping[str, Sequence[Hook]],
+        traced: Collection[str],
+        *,
+        flash: bool,
+        all_rows: bool = False,
+    ) -> None:
+        self.store, self.inputs = store, inputs
+        self.hooks, self.traced, self.flash, self.all_rows = hooks, traced, flash, all_rows
         self.tensors: dict[str, Tensor] = {}
+        self.views: dict[int, tuple[Tensor, Tensor]] = {}  # each layer's keys and values, the new ones included
         self.writes: list[Tensor] = []  # these run even if no logit depends on them
 
     def watches(self, name: str) -> bool:
@@ -35,37 +64,33 @@ class Pass:
                 raise ShapeError(f"the hook for {name} must keep the shape of {describe(x)}, but gave {describe(new)}")
             x = new if new is x or (new.type is x.type and new.is_contiguous and not new.name) else new.cast(x.type)
         x.name, self.tensors[name] = name, x
-        return x
+        return self.wanted_rows(x) if name == HIDDEN and not self.watches("result_output") else x
+
+    def wanted_rows(self, x: Tensor) -> Tensor:
+        """The rows of `x` `[n, n_tokens]` whose logits are wanted, unless it has only those already."""
+        wanted = self.inputs.wanted
+        return x if wanted is None or x.ne[1] == wanted.ne[0] else ops.get_rows(x, wanted)
 
 
 @dataclass(frozen=True)
 class LayerCache:
-    """All that `attention` needs besides its operands."""
+    """What `attention`, `causal_conv` and `delta_rule` need besides their operands."""
 
     index: int
-    buffers: LayerBuffers
-    cells: Tensor  # [n_tokens]: where the new keys and values go
-    mask: Tensor  # F16 [n_kv, n_tokens]
-    wanted: Tensor | None  # in the last block, the rows whose logits are wanted, unless that is all of them
+    drops_rows: bool  # whether this layer may leave out the rows whose logits are not wanted
     shared: Pass
 
 
 class Step:
-    """The inputs of one pass: I32 `positions` `[n_tokens]`, and `cache[i]` for block i to hand to `attention`."""
+    """The inputs of one pass: I32 `positions` and `tokens` `[n_tokens]`, and `cache[i]` for block i.
 
-    def __init__(
-        self,
-        shared: Pass,
-        layers: Sequence[LayerBuffers],
-        positions: Tensor,
-        cells_and_masks: Mapping[int | None, tuple[Tensor, Tensor]],  # for each window
-        wanted: Tensor | None,
-    ) -> None:
-        self.positions, self._shared = positions, shared
-        self.cache = [
-            LayerCache(i, layer, *cells_and_masks[layer.layout.window], wanted if layer is layers[-1] else None, shared)
-            for i, layer in enumerate(layers)
-        ]
+    `tokens` is None if the caller gave embeddings.
+    """
+
+    def __init__(self, shared: Pass) -> None:
+        self.positions, self.tokens, self._shared = shared.inputs.positions, shared.inputs.tokens, shared
+        last = shared.store.n_layer - 1
+        self.cache = [LayerCache(i, i == last and not shared.all_rows, shared) for i in range(last + 1)]
 
     def tap(self, name: str, x: Tensor, index: int | None = None) -> Tensor:
         """Names a tensor `name`, or `name-index`, for `trace` and hooks. Go on with the tensor that this returns.
@@ -76,5 +101,4 @@ class Step:
 
     def wanted_rows(self, x: Tensor, index: int) -> Tensor:
         """In the last block, only the rows of `x` `[n, n_tokens]` whose logits are wanted; elsewhere, all of `x`."""
-        wanted = self.cache[index].wanted
-        return x if wanted is None or x.ne[1] == wanted.ne[0] else ops.get_rows(x, wanted)
+        return self._shared.wanted_rows(x) if self.cache[index].drops_rows else x

@@ -6,7 +6,7 @@ import math
 import numbers
 import operator
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Set
 
 from pyggml.errors import ShapeError
 
@@ -34,8 +34,10 @@ def real(name: str, value: float, minimum: float = -math.inf, maximum: float = m
 
 def token_ids(tokens: Iterable[int], n_vocab: int) -> array[int]:
     """One or more ids from the vocabulary, as a new array."""
-    if isinstance(tokens, str | bytes):
+    if isinstance(tokens, str | bytes | bytearray):
         raise TypeError("token ids are needed here, not text; get them with model.tokenizer.encode(text)")
+    if isinstance(tokens, Mapping | Set):
+        raise TypeError(f"tokens must be a list, not a {type(tokens).__name__}; decode_batch takes {{seq: tokens}}")
     try:
         ids = array("i", iter(tokens))
     except TypeError as error:

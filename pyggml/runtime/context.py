@@ -2,27 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from pyggml.errors import ShapeError
+from pyggml.graph.profile import Profile
+from pyggml.kv import reuse
 from pyggml.kv.cache import Cache, own_sequence_number
 from pyggml.kv.cells import NO_TOKEN
+from pyggml.nn.attention import WEIGHTS
 from pyggml.nn.step import Hook
 from pyggml.runtime.arguments import count, token_ids
-from pyggml.runtime.decoder import Decoder, Floats, Outputs, Plan, Run
+from pyggml.runtime.decoder import Decoder, Run
+from pyggml.runtime.graphs import Floats, Outputs, PassGraph
+from pyggml.runtime.interventions import Intervention
 from pyggml.runtime.tracing import Trace, matching
 
 if TYPE_CHECKING:
     from pyggml.runtime.model import Model
 
 _LOGITS = Outputs()
+
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
 class Context:
@@ -70,11 +78,54 @@ class Context:
         run = self._run(seq, tokens, embeddings, None)
         with self._store.lock:
             self._store.check_open()
-            samples = self._decoder.sample_graph({})
-            wanted = {name: samples[name] for pattern in names or ("",) for name in matching(pattern, samples)}
+            shapes = self._decoder.shapes
+            wanted = {name: shapes[name] for pattern in names or ("",) for name in matching(pattern, shapes)}
             trace = Trace(self._store, wanted, run)
             self._decoder.decode([run], Outputs(logits=False, traced=tuple(wanted)), trace.collect)
         return trace.arrays
+
+    def names(self) -> dict[str, tuple[int | str, ...]]:
+        """Every name that `trace`, `intervene` and hooks take, in the order of a pass, with its array's shape."""
+        with self._store.lock:
+            self._store.check_open()
+            return {
+                name: ((1, *shape)[-3], "n_tokens", "n_positions")
+                if name.startswith(WEIGHTS)
+                else ("n_tokens", *shape[1:])
+                for name, shape in self._decoder.shapes.items()
+            }
+
+    @contextlib.contextmanager
+    def intervene(self, functions: Mapping[str, Intervention]) -> Iterator[None]:
+        """Inside the `with` block, each pass calls `{name or pattern: function(values, rows)}` on those tensors.
+
+        `values` is a new array with a row for every token of the pass, shaped as `trace` gives it. `rows` has their
+        `positions`, `sequences` and `tokens`, and the `layer`. The function returns a replacement, or None.
+        """
+        with self._store.lock:
+            group, interventions = self._by_name(functions), self._decoder.interventions
+        try:
+            with self._store.lock:
+                interventions.switch(group, on=True)
+            yield
+        finally:
+            with self._store.lock:
+                interventions.switch(group, on=False)
+
+    def profile(self, tokens: Iterable[int], *, seq: int = 0, n_logits: int | None = 1) -> Profile:
+        """Decodes up to `n_ubatch` tokens, and says where the time goes. Print it, or see `by_op` and `by_layer`."""
+        run, profiles = self._run(seq, tokens, None, n_logits), []
+        with self._store.lock:
+            self._store.check_open()
+            decoder = self._decoder
+            if len(run.tokens) > decoder.n_ubatch:
+                raise ShapeError(
+                    f"a profile is of one pass, and {len(run.tokens):,} tokens are more than n_ubatch = "
+                    f"{decoder.n_ubatch:,}; decode the earlier ones first, or use a larger n_ubatch"
+                )
+            # A pass can be repeated, since it overwrites nothing that it reads.
+            decoder.decode([run], _LOGITS, lambda g, _: profiles.append(g.graph.profile(n_threads=decoder.n_threads)))
+        return profiles[-1]
 
     def set_hooks(self, hooks: Mapping[str, Hook] | None) -> None:
         """Replaces the hooks, `{name or pattern: function}`, and drops the prefixes that an `LLM` has stored.
@@ -83,13 +134,18 @@ class Context:
         not at each step. Tokens that are already in the cache stay as they were computed.
         """
         with self._store.lock:
-            self._store.check_open()
-            names = self._decoder.sample_graph({})
-            by_name: dict[str, list[Hook]] = {}
-            for pattern, hook in dict(hooks or {}).items():
-                for name in matching(pattern, names):
-                    by_name.setdefault(name, []).append(hook)
+            by_name = self._by_name(hooks or {})
             self._decoder.set_hooks(by_name)
+
+    def _by_name(self, functions: Mapping[str, Function]) -> dict[str, list[Function]]:
+        self._store.check_open()
+        by_name: dict[str, list[Function]] = {}
+        for pattern, function in dict(functions).items():
+            if not callable(function):
+                raise TypeError(f"the value for {pattern!r:.40} must be a function, not {function!r:.40}")
+            for name in matching(pattern, self._decoder.shapes):
+                by_name.setdefault(name, []).append(function)
+        return by_name
 
     def save(self, path: str | os.PathLike[str], *, note: str = "") -> None:
         """Writes the used cells of all sequences, and a note of the caller's, to a file: whole or not at all."""
@@ -101,12 +157,12 @@ class Context:
                 f"cannot save to {target}; name a file in a folder that exists"
             )
         if target.exists() and (
-            not target.is_file() or any(map(target.samefile, filter(Path.exists, self.model._paths)))
+            not target.is_file() or any(map(target.samefile, filter(Path.exists, self.model.paths)))
         ):
             raise FileExistsError(f"{target} holds the model's weights or is not a regular file; choose another name")
         with self._store.lock:
             self._store.check_open()
-            state.save(self._store, target, self.model._fingerprint, str(note), hooked=bool(self._decoder.hooks))
+            state.save(self._store, target, self._identity(), str(note), hooked=bool(self._decoder.hooks))
 
     def restore(self, path: str | os.PathLike[str]) -> str:
         """Replaces all sequences by those that were saved, and gives the note. A refused file changes nothing."""
@@ -114,15 +170,15 @@ class Context:
 
         with self._store.lock:
             self._store.check_open()
-            note = state.restore(self._store, Path(path).expanduser(), self.model._fingerprint)
+            note = state.restore(self._store, Path(path).expanduser(), self._identity())
             if self._decoder.hooks:  # the saved prefixes were computed without them
-                self._store.forget()
+                reuse.forget(self._store)
             return note
 
     def close(self) -> None:
         """Frees the cache and the planned graphs. Further calls raise."""
         with self._store.lock:
-            if not self._store.closed:
+            if hasattr(self, "_decoder"):
                 self._store.close()
                 del self._decoder
 
@@ -134,6 +190,10 @@ class Context:
 
     def __repr__(self) -> str:
         return f"<Context of {self.model.name!r}: {self.cache.n_used:,} of {self.n_ctx:,} cells used>"
+
+    def _identity(self) -> str:
+        """What a saved state must have been computed with."""
+        return self.model.fingerprint + self._decoder.network.variant
 
     def _run(self, seq: int, tokens: Iterable[int] | None, embeddings: ArrayLike | None, n_logits: int | None) -> Run:
         rows = None
@@ -155,9 +215,9 @@ class Context:
         """Runs keep their order through the micro-batches, so their rows of logits simply follow each other."""
         pieces: list[Floats] = []
 
-        def collect(plan: Plan, batch: Sequence[Run]) -> None:
+        def collect(graph: PassGraph, batch: Sequence[Run]) -> None:
             if any(run.n_logits for run in batch):
-                pieces.append(plan.logits().copy())
+                pieces.append(graph.logits().copy())
 
         with self._store.lock:
             self._store.check_open()
@@ -170,3 +230,8 @@ class Context:
             logits[run.seq] = rows[start : start + run.n_logits]
             start += run.n_logits
         return logits
+
+
+def decoder_of(context: Context) -> Decoder:
+    """The machinery behind a context, for the rest of the runtime."""
+    return context._decoder

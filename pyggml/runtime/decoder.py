@@ -6,27 +6,31 @@ and a NumPy call or a comprehension several. Hence the plain loops and the memor
 
 from __future__ import annotations
 
+import warnings
 from array import array
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from pyggml.graph import ops
+from pyggml.errors import ContextFullError, Error
 from pyggml.graph.graph import Graph
 from pyggml.graph.leaves import new_tensor
 from pyggml.graph.storage import Arena
 from pyggml.graph.tensor import Tensor
-from pyggml.graph.types import F16, F32, I32, I64, Type
-from pyggml.kv.store import Store
+from pyggml.graph.types import F32
+from pyggml.kv import reuse, room
+from pyggml.kv.cells import NO_TOKEN, CellTable
+from pyggml.kv.recurrent import ZEROS, States
+from pyggml.kv.store import MAX_POSITION, Store
+from pyggml.nn.attention import WEIGHTS
+from pyggml.nn.recurrent import STATES
 from pyggml.nn.step import Hook, Pass, Step
 from pyggml.nn.transformer import Transformer
+from pyggml.runtime.graphs import Floats, InputBuffers, Outputs, PassGraph
+from pyggml.runtime.interventions import Interventions
 
-MAX_PLANS = 32
-
-Floats = NDArray[np.float32]
+MAX_GRAPHS = 48
+SHORT_STEP = 64  # up to this many tokens, planning a graph costs more than a wider mask does
 
 
 @dataclass(slots=True)
@@ -37,178 +41,208 @@ class Run:
     tokens: array[int]
     n_logits: int
     embeddings: Floats | None = None  # if given, they take the place of the tokens in every run of the batch
+    marks: Collection[int] = ()  # recurrent layers keep a snapshot where the sequence reaches one of these lengths
+    label: int | None = None  # what interventions call the sequence, if not by its number
 
 
-class Outputs(NamedTuple):
-    """What a graph computes besides the cache's new rows."""
-
-    logits: bool = True
-    n_best: int = 0  # this many of each row's largest logits, and their ids
-    traced: tuple[str, ...] = ()
-
-
-class _Buffer:
-    """A flat leaf, and its `items` in place."""
-
-    def __init__(self, type: Type, n: int, name: str) -> None:
-        self.leaf = new_tensor(type, n, name=name)
-        self.array: NDArray[Any] = self.leaf.memory.view(type.dtype)
-        self.items: Any = self.leaf.memory.data.cast("q" if type is I64 else "i" if type is I32 else "f")
-
-    def first(self, n: int, n_rows: int = 1) -> Tensor:
-        """Its start, as `[n, n_rows]`."""
-        return self.leaf.view_2d(n, n_rows, n * self.leaf.nb[0])
-
-
-class Plan:
-    """The graph for one shape of micro-batch. Its results last until the next one runs."""
-
-    def __init__(self, logits: Tensor, outputs: Outputs, shared: Pass, arena: Arena) -> None:
-        self.graph, self.traced = Graph(_arena=arena), shared.tensors
-        self._logits, self._n_best = logits, outputs.n_best
-        if outputs.logits:
-            self.graph.expand(logits)
-        if outputs.logits and outputs.n_best:
-            n_vocab, n_rows = logits.ne[:2]
-            ids = ops.top_k(logits, outputs.n_best)
-            values = ops.get_rows(logits.reshape(1, n_vocab, n_rows), ids)
-            self._ids, self._values = _Buffer(I32, ids.nelements, "best_ids"), _Buffer(F32, ids.nelements, "best")
-            self.graph.expand(ops.cpy(ids, self._ids.leaf), ops.cpy(values, self._values.leaf))
-        # With neither logits nor traces, the graph ends at the last block's writes to the cache.
-        self.graph.expand(*(shared.tensors[name] for name in outputs.traced), *shared.writes)
-
-    def logits(self) -> Floats:
-        """`(n_logits, n_vocab)`, in place."""
-        return self.graph.memory(self._logits).view(np.float32).reshape(self._logits.ne[1], -1)
-
-    def best(self, row: int) -> tuple[Sequence[int], Sequence[float]]:
-        """The ids and the logits of a row's best tokens, best first, in place."""
-        span = slice(row * self._n_best, (row + 1) * self._n_best)
-        return self._ids.items[span], self._values.items[span]
-
-
-Collector = Callable[[Plan, Sequence[Run]], None]
+Collector = Callable[[PassGraph, Sequence[Run]], None]
 
 
 class Decoder:
-    """The machinery behind a `Context`. It trusts its arguments, and expects the caller to hold the store's lock."""
+    """The machinery behind a `Context`. It trusts its arguments, and expects the caller to hold the store's lock.
 
-    def __init__(self, network: Transformer, store: Store, *, n_threads: int, flash_attn: bool) -> None:
-        self.network, self.store = network, store
-        self.n_ubatch, self._n_threads, self._flash_attn = store.size.n_ubatch, n_threads, flash_attn
+    A sequence that grows past `n_trained` positions gives a warning, once.
+    """
+
+    def __init__(self, network: Transformer, store: Store, *, n_threads: int, flash_attn: bool, n_trained: int) -> None:
+        self.network, self.store, self.n_trained = network, store, n_trained
+        self.n_ubatch, self.n_threads, self.flash_attn = store.size.n_ubatch, n_threads, flash_attn
+        self.max_positions = network.max_positions or 2 * MAX_POSITION
         self.hooks: Mapping[str, Sequence[Hook]] = {}
+        self.interventions = Interventions(store)
+        self._usual_length = min(n_trained, self.max_positions)
+        self._inputs = InputBuffers(store, max(self.n_ubatch, 2), network.n_embd)
+        self._shapes: dict[str, tuple[int, ...]] = {}
         self._arena = Arena()
-        self._plans: dict[object, Plan] = {}  # least recently used first
+        self._graphs: dict[object, PassGraph] = {}  # least recently used first
+        self._n_slots = 0  # of the state buffers that those graphs use
+        self._is_running = False
+        self._starts: Mapping[int, int] = {}  # where the present call found its sequences
 
-        # Every plan views the start of the same inputs. They take memory only as far as they are written.
-        n = self.n_ubatch
-        self._tokens, self._positions = _Buffer(I32, n, "inp_tokens"), _Buffer(I32, n, "inp_pos")
-        self._wanted = _Buffer(I32, n, "inp_out_ids")
-        self._embeddings = _Buffer(F32, n * network.n_embd, "inp_embeddings")
-        self._tables = [
-            (table, _Buffer(I64, n, "inp_cells"), _Buffer(F32, n * table.size, "kq_mask"))
-            for table in store.tables.values()
-        ]
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The name of every tensor that can be watched, with its shape in a graph for two tokens."""
+        self._shapes = self._shapes or {name: tensor.shape for name, tensor in self._sample_graph({}).items()}
+        return self._shapes
 
     def set_hooks(self, hooks: Mapping[str, Sequence[Hook]]) -> None:
         """Replaces the hooks, if a graph can be built with them."""
-        self.sample_graph(hooks)
-        self._plans.clear()
+        self._sample_graph(hooks)
+        self._graphs.clear()
         self.hooks = hooks
-        self.store.forget()
+        reuse.forget(self.store)
 
-    def sample_graph(self, hooks: Mapping[str, Sequence[Hook]]) -> dict[str, Tensor]:
-        """Every named tensor of a graph for two tokens, which is built but not run."""
-        store, shared = self.store, Pass(hooks, (), flash=False)
-        inputs = {w: (new_tensor(I64, 2), new_tensor(F16, t.n_kv(store.n_pad), 2)) for w, t in store.tables.items()}
-        step = Step(shared, store.layers, new_tensor(I32, 2), inputs, None)
-        self.network(new_tensor(F32, self.network.n_embd, 2), step)
-        return shared.tensors
-
-    def decode(self, runs: Sequence[Run], outputs: Outputs, collect: Collector | None = None) -> Plan:
-        """Appends the runs, wholly or not at all. Calls `collect` after each micro-batch; gives the last plan."""
+    def decode(self, runs: Sequence[Run], outputs: Outputs, collect: Collector | None = None) -> PassGraph:
+        """Appends the runs, wholly or not at all. Calls `collect` after each micro-batch; gives the last graph."""
         store, n_tokens, starts = self.store, 0, {}
+        if self._is_running:
+            raise Error("a context cannot decode from inside its own hooks or interventions; use another context")
         for run in runs:
             n_tokens += len(run.tokens)
-            starts[run.seq] = store.full.next_position(run.seq)
-        batches = (runs,) if n_tokens <= self.n_ubatch else tuple(_micro_batches(runs, self.n_ubatch))
+            starts[run.seq] = start = store.full.next_position(run.seq)
+            if start + len(run.tokens) > self._usual_length:
+                self._check_length(start + len(run.tokens))
+        size = 1 if store.states and self._watches(STATES, outputs) else self.n_ubatch
+        batches = (runs,) if n_tokens <= size else tuple(_micro_batches(runs, size))
         if store.recycling or store.full.n_used + n_tokens > store.full.size:
-            store.reserve([{run.seq: len(run.tokens) for run in batch} for batch in batches], n_tokens)
+            room.reserve(store, [{run.seq: len(run.tokens) for run in batch} for batch in batches], n_tokens)
+        windows = room.copy_windows(store, starts, n_tokens) if n_tokens > size else ()
         try:
+            self._is_running, self._starts = True, starts
             for batch in batches:
-                plan = self._compute(batch, outputs)
+                graph = self._compute(batch, outputs)
                 if collect:
-                    collect(plan, batch)
+                    collect(graph, batch)
         except BaseException:
-            store.roll_back(starts)
+            room.roll_back(store, starts, windows)
             raise
-        return plan
+        finally:
+            self._is_running = False
+        return graph
 
-    def _compute(self, runs: Sequence[Run], outputs: Outputs) -> Plan:
-        store = self.store
+    def _check_length(self, length: int) -> None:
+        if length > self.max_positions:
+            raise ContextFullError(
+                f"a sequence would have {length:,} tokens, but this model has only {self.max_positions:,} positions; "
+                "shorten it"
+            )
+        warnings.warn(
+            f"a sequence is growing past the {self.n_trained:,} tokens that this model was trained on, "
+            "where its answers get worse; shorten it, or use a model with a longer context",
+            stacklevel=5,
+        )
+        self._usual_length = self.max_positions
+
+    def _watches(self, kinds: str | tuple[str, ...], outputs: Outputs) -> bool:
+        if not (self.hooks or self.interventions.names or outputs.traced):
+            return False
+        return any(name.startswith(kinds) for name in (*self.hooks, *self.interventions.names, *outputs.traced))
+
+    def _compute(self, runs: Sequence[Run], outputs: Outputs) -> PassGraph:
+        store, inputs, intervened = self.store, self._inputs, self.interventions.names
         for table in store.recycling:
-            table.recycle(sum(len(run.tokens) for run in runs), store.next_positions())
+            if table.n_used + (n := sum(len(run.tokens) for run in runs)) > table.size:
+                table.recycle(n, store.resume_positions())
 
         row = n_logits = 0
         for run in runs:
             position, end = store.full.next_position(run.seq), row + len(run.tokens)
             if run.embeddings is not None:
-                self._embeddings.array.reshape(self.n_ubatch, -1)[row:end] = run.embeddings
+                inputs.embeddings.array.reshape(-1, self.network.n_embd)[row:end] = run.embeddings
             for token in run.tokens:
-                self._tokens.items[row], self._positions.items[row] = token, position
-                for table, cells, _ in self._tables:
-                    cells.items[row] = table.append(run.seq, position, token)
+                inputs.tokens.items[row], inputs.positions.items[row] = token, position
+                for table, cells, _ in inputs.tables:
+                    cells.items[row] = table.append(run.seq, position, NO_TOKEN if intervened else token)
                 if row >= end - run.n_logits:
-                    self._wanted.items[n_logits] = row
+                    inputs.wanted.items[n_logits] = row
                     n_logits += 1
                 row, position = row + 1, position + 1
+        if store.states:
+            self._route_states(store.states, runs)
+            if self._n_slots != store.states.capacity:  # the buffers have moved
+                self._graphs, self._n_slots = {}, store.states.capacity
+        if intervened:
+            self.interventions.expect(runs, inputs.positions.array[:row])
 
-        key: tuple[Any, ...] = (row, n_logits, run.embeddings is None, outputs)
-        for table, _, mask in self._tables:
-            n_kv, start = table.n_kv(store.n_pad), 0
+        key: tuple[Any, ...] = (row, n_logits, run.embeddings is None, outputs, intervened)
+        for table, _, mask in inputs.tables:
+            n_kv, start = self._n_kv(table, row, outputs), 0
             key += (n_kv,)
             for run in runs:
                 end = start + len(run.tokens) * n_kv
                 table.fill_mask(mask.items[start:end], run.seq, n_kv)
                 start = end
 
-        plan = self._plans.pop(key, None) or self._build(*key)
-        self._plans[key] = plan
-        plan.graph.compute(n_threads=self._n_threads)
-        return plan
+        graph = self._graphs.pop(key, None) or self._build(*key)
+        self._graphs[key] = graph
+        graph.graph.compute(n_threads=self.n_threads)
+        return graph
 
-    def _build(self, n_tokens: int, n_logits: int, from_tokens: bool, outputs: Outputs, *n_kv: int) -> Plan:
-        if len(self._plans) >= MAX_PLANS:
-            del self._plans[next(iter(self._plans))]
-        if not self._plans and not n_logits:
+    def _n_kv(self, table: CellTable, n_tokens: int, outputs: Outputs) -> int:
+        """Flash attention skips hidden cells, so for short steps, which come in many sizes, `n_kv` just doubles."""
+        n_pad = self.store.n_pad
+        if self.flash_attn and n_tokens <= SHORT_STEP and not self._watches(WEIGHTS, outputs):
+            n_pad <<= ((table.end - 1) // n_pad).bit_length()
+        return table.n_kv(n_pad)
+
+    def _route_states(self, states: States, runs: Sequence[Run]) -> None:
+        """Says where each run finds its state, and where states go: at its end, at its marks, and all along a draft."""
+        store, reads, writes = self.store, self._inputs.reads.items, self._inputs.writes.items
+        stored: list[tuple[int, int, bool]] = []  # a row, its cell, and whether its state is a snapshot
+        before: list[int] = []  # each run's last cell up to now
+        row = 0
+        for run in runs:
+            cells = store.full.sequences[run.seq]
+            start, anchor = len(cells) - len(run.tokens), store.resume_position(run.seq)
+            reads[row] = states.slots[cells[start - 1]] if start else ZEROS
+            before += cells[max(start - 1, 0) : start]
+            for length in range(start + 1, len(cells) + 1):
+                states.forget(cells[length - 1])
+                if length >= anchor or length in run.marks:
+                    stored.append((row, cells[length - 1], length in run.marks))
+                if length > start + 1:
+                    reads[row] = -1
+                writes[row], row = -1, row + 1
+
+        states.make_room(len(stored), lambda: (*before, *room.cells_that_need_states(store, self._starts)))
+        for row, cell, is_snapshot in stored:
+            writes[row] = states.new_slot(cell)
+            if is_snapshot:
+                states.keep(cell)
+
+    def _build(
+        self, n_tokens: int, n_logits: int, from_tokens: bool, outputs: Outputs, intervened: tuple[str, ...], *n_kv: int
+    ) -> PassGraph:
+        if len(self._graphs) >= MAX_GRAPHS:
+            del self._graphs[next(iter(self._graphs))]
+        if not self._graphs and not n_logits:
             # A weight is in memory twice while it is repacked, so the largest must not be left to the last micro-batch.
-            Graph(self.network.logits(new_tensor(F32, self.network.n_embd))).compute(n_threads=self._n_threads)
-        network, shared = self.network, Pass(self.hooks, outputs.traced, flash=self._flash_attn)
-        inputs = {  # layers with the same window share their cell indices and their mask
-            table.window: (cells.first(n_tokens), mask.first(n, n_tokens).cast(F16))
-            for (table, cells, mask), n in zip(self._tables, n_kv, strict=True)
-        }
-        wanted = self._wanted.first(n_logits) if 0 < n_logits < n_tokens else None
-        if from_tokens:
-            x = network.embed(self._tokens.first(n_tokens))
-        else:
-            x = self._embeddings.first(network.n_embd, n_tokens)
-        logits = network(x, Step(shared, self.store.layers, self._positions.first(n_tokens), inputs, wanted))
-        return Plan(logits, outputs if n_logits else outputs._replace(logits=False), shared, self._arena)
+            Graph(self.network.logits(new_tensor(F32, self.network.n_embd))).compute(n_threads=self.n_threads)
+        hooks = dict(self.hooks)
+        for name in intervened:
+            hooks[name] = [*hooks.get(name, ()), self.interventions.hook(name, self.shapes[name])]
+        outputs = (outputs if n_logits else Outputs(logits=False))._replace(traced=outputs.traced + intervened)
+        inputs = self._inputs.views(n_tokens, n_logits, from_tokens, n_kv)
+        shared = Pass(self.store, inputs, hooks, outputs.traced, flash=self.flash_attn, all_rows=bool(intervened))
+        return PassGraph(self._run_network(shared), outputs, shared, self._arena)
+
+    def _sample_graph(self, hooks: Mapping[str, Sequence[Hook]]) -> dict[str, Tensor]:
+        """Every named tensor of a graph for two tokens, which is built but not run."""
+        n_kv = [table.n_kv(self.store.n_pad) for table in self.store.tables.values()]
+        shared = Pass(self.store, self._inputs.views(2, 2, True, n_kv), hooks, (), flash=False)
+        self._run_network(shared)
+        return shared.tensors
+
+    def _run_network(self, shared: Pass) -> Tensor:
+        network, (tokens, positions) = self.network, shared.inputs[:2]
+        x = self._inputs.embeddings.first(network.n_embd, positions.ne[0]) if tokens is None else network.embed(tokens)
+        with self._inputs.stale():
+            return network(x, Step(shared))
 
 
 def _micro_batches(runs: Sequence[Run], size: int) -> Iterator[list[Run]]:
     batch: list[Run] = []
-    room = size
+    space = size
     for run in runs:
         start, n = 0, len(run.tokens)
         while start < n:
-            end = min(start + room, n)
+            end = min(start + space, n)
             embeddings = None if run.embeddings is None else run.embeddings[start:end]
-            batch.append(Run(run.seq, run.tokens[start:end], max(0, end - max(start, n - run.n_logits)), embeddings))
-            room, start = room - (end - start), end
-            if not room:
+            n_logits = max(0, end - max(start, n - run.n_logits))
+            batch.append(replace(run, tokens=run.tokens[start:end], n_logits=n_logits, embeddings=embeddings))
+            space, start = space - (end - start), end
+            if not space:
                 yield batch
-                batch, room = [], size
+                batch, space = [], size
     if batch:
         yield batch

@@ -5,16 +5,23 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Self, Unpack, cast
 
 from pyggml.errors import ContextFullError, ShapeError
 from pyggml.graph.types import Type
-from pyggml.runtime import search
+from pyggml.kv import reuse
 from pyggml.runtime.arguments import count, real, token_ids
+from pyggml.runtime.context import decoder_of
+from pyggml.runtime.drafting import Drafting
+from pyggml.runtime.generation import Generation
+from pyggml.runtime.interventions import Intervention
 from pyggml.runtime.model import Model, load
 from pyggml.runtime.request import Completion, Options, Request
 from pyggml.runtime.sampling import TokenLogprob, sampling_defaults
 from pyggml.runtime.scheduler import Scheduler
+from pyggml.runtime.search import BeamSearch, ContrastiveSearch
+from pyggml.runtime.strategy import Strategy
 from pyggml.text import Tokenizer
 
 Messages = Sequence[Mapping[str, Any]]
@@ -26,9 +33,9 @@ MAX_BRANCHES = 1024
 class Stream:
     """The pieces of an answer, as they come. Leaving a `with` block, Ctrl-C or dropping the stream closes it."""
 
-    def __init__(self, scheduler: Scheduler, request: Request) -> None:
-        self._scheduler, self._request, self._closed = scheduler, request, False
-        scheduler.submit(request)
+    def __init__(self, scheduler: Scheduler, strategy: Strategy) -> None:
+        self._scheduler, self._strategy, self._request, self._closed = scheduler, strategy, strategy.request, False
+        scheduler.submit(strategy)
 
     @property
     def completion(self) -> Completion | None:
@@ -41,10 +48,15 @@ class Stream:
         """With the `logprobs` option, an entry for each token so far."""
         return self._request.logprobs
 
+    @property
+    def prompt_logprobs(self) -> list[TokenLogprob] | None:
+        """With that option, an entry for each token of the prompt but the first. It is whole before any text comes."""
+        return self._request.prompt_logprobs
+
     def close(self) -> None:
         """Stops the answer, from any thread. Its cells become a stored prefix, which others may reuse or evict."""
         self._closed = True
-        self._scheduler.cancel(self._request)
+        self._scheduler.cancel(self._strategy)
 
     def __iter__(self) -> Self:
         return self
@@ -52,7 +64,7 @@ class Stream:
     def __next__(self) -> str:
         request = self._request
         try:
-            self._scheduler.wait(request)
+            self._scheduler.wait(self._strategy)
         except BaseException:
             self.close()
             raise
@@ -71,7 +83,7 @@ class Stream:
 
     def __del__(self) -> None:
         if self._request.outcome is None:
-            self._scheduler.cancel(self._request, wait=False)
+            self._scheduler.cancel(self._strategy, wait=False)
 
 
 class LLM:
@@ -80,10 +92,18 @@ class LLM:
     Other keywords go to `Model.context`. Any number of threads may call it at once: their requests run in one batch,
     and each reuses the longest prefix that any other has left in the cache. A prompt is text, in which special tokens
     are parsed, or token ids, or a list of chat messages. `defaults` holds the options that a request leaves out.
+
+    Tokens are guessed ahead and checked several at a time, which changes only the speed. `draft` says how: True looks
+    them up in the text so far, and a `Model` or a source is a smaller model with the same vocabulary.
     """
 
     def __init__(
-        self, source: str | os.PathLike[str] | Model, *, quantize: Type | str | None = None, **context_options: Any
+        self,
+        source: str | os.PathLike[str] | Model,
+        *,
+        quantize: Type | str | None = None,
+        draft: bool | str | os.PathLike[str] | Model = True,
+        **context_options: Any,
     ) -> None:
         if isinstance(source, Model) and quantize is not None:
             raise ValueError("this model is already loaded; pass quantize to pyggml.load instead")
@@ -91,8 +111,9 @@ class LLM:
         self._owns_model = self.model is not source
         self.defaults = sampling_defaults(self.model.metadata, self.model.name)
         self.context = self.model.context(**context_options)
-        self._store = self.context._store
-        self._scheduler: Scheduler | None = Scheduler(self.context._decoder)
+        decoder = decoder_of(self.context)
+        self._store, self._drafting = decoder.store, Drafting(draft, self.model, decoder)
+        self._scheduler: Scheduler | None = Scheduler(decoder)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -104,13 +125,19 @@ class LLM:
         """How many requests are running or waiting."""
         return self._scheduler.n_requests if self._scheduler else 0
 
+    @property
+    def n_running(self) -> int:
+        """How many of them are running."""
+        return self._scheduler.n_running if self._scheduler else 0
+
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
         """Continues the prompt, by default until the model stops or the context is full.
 
         Sampling: `temperature` (0 takes the likeliest token), `top_k` (0 for no limit), `top_p`, `min_p`, `seed`.
         Before it: `repetition_penalty`, `presence_penalty`, `frequency_penalty`, `logit_bias` `{id: bias}`,
         `logits_processors` `[(token_ids, logits) -> logits]` and `json_schema`.
-        Ending: `max_tokens`, `stop` strings, `ignore_eos`. `logprobs=n` reports each token and the `n` likeliest.
+        Ending: `max_tokens`, `stop` strings, `ignore_eos`. `logprobs=n` reports each token and the `n` likeliest,
+        and `prompt_logprobs=n` does so for the prompt's tokens from the second on.
         """
         return self.generate_batch([prompt], **options)[0]
 
@@ -122,66 +149,57 @@ class LLM:
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
         """As `generate`, but returns at once: iterate for pieces of text, then read `.completion`, or `.close()` it."""
-        return Stream(self._open(), self._request(prompt, options))
+        return Stream(self._open(), self._generation(self._request(prompt, options)))
 
     def generate_batch(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Completion]:
         """As `generate` for each prompt, with as many running at once as fit. What they share is evaluated once."""
         if isinstance(prompts, str):
             raise TypeError("generate_batch takes a list of prompts; use generate for one")
-        requests, scheduler = [self._request(prompt, options) for prompt in prompts], self._open()
-        streams = [Stream(scheduler, request) for request in requests]
-        try:
-            for stream in streams:
-                for _ in stream:
-                    pass
-        finally:
-            for request in requests:
-                scheduler.cancel(request, wait=False)
-            for stream in streams:
-                stream.close()
-        return [cast(Completion, stream.completion) for stream in streams]
+        return self._generate([self._request(prompt, options) for prompt in prompts])
+
+    def score(self, prompt: Prompt, continuations: Iterable[str | Iterable[int]]) -> list[float]:
+        """The log-probability of each continuation, which is text or token ids. The prompt is computed once."""
+        if isinstance(continuations, str):
+            raise TypeError("score takes a list of continuations")
+        prompt, requests = _reusable(prompt), []
+        start = self._request(prompt, {"max_tokens": 0}).tokens.tolist()
+        for continuation in continuations:
+            ids = self._continuation(prompt, start, continuation)
+            requests.append(self._request(start + ids, {"max_tokens": 0, "prompt_logprobs": 0}))
+            requests[-1].next_scored = len(start)
+        return [float(sum(token.logprob for token in done.prompt_logprobs or ())) for done in self._generate(requests)]
 
     def beam_search(self, prompt: Prompt, *, n_beams: int = 4, max_tokens: int = 64) -> list[Completion]:
-        """The `n_beams` likeliest continuations that the search finds, best first. Other requests wait meanwhile."""
+        """The `n_beams` likeliest continuations that the search finds, best first."""
         n_beams, max_tokens = count("n_beams", n_beams, 1, MAX_BRANCHES), count("max_tokens", max_tokens)
-        prompt, completions = _reusable(prompt), []
-        first = self._request(prompt, {"max_tokens": max_tokens})
-
-        def work() -> None:
-            decoder, n, stop_ids = self._open().decoder, first.limit - first.n_prompt, self.tokenizer.stop_ids
-            beams, n_cached = search.beam_search(decoder, first.tokens, n_beams, n, stop_ids)
-            for beam in beams:
-                completion = _answer(self._request(prompt, {}), beam.tokens, n_cached)
-                completions.append(dataclasses.replace(completion, score=beam.score))
-
-        self._open().alone(work)
-        return completions
+        request = self._request(prompt := _reusable(prompt), {"max_tokens": max_tokens})
+        search = BeamSearch(request, self._open().decoder, n_beams, self.tokenizer.stop_ids)
+        (done,) = self._run([search])
+        answers = [_answer(self._request(prompt, {}), beam.tokens, done.cached_tokens) for beam in search.beams]
+        return [dataclasses.replace(done, score=beam.score) for done, beam in zip(answers, search.beams, strict=True)]
 
     def contrastive_search(
         self, prompt: Prompt, *, top_k: int = 4, alpha: float = 0.6, max_tokens: int = 64
     ) -> Completion:
-        """A likely continuation that avoids repeating itself, more so as `alpha` nears 1. Others wait meanwhile."""
+        """A likely continuation that avoids repeating itself, more so as `alpha` nears 1."""
         top_k, alpha = count("top_k", top_k, 1, MAX_BRANCHES), real("alpha", alpha, 0, 1)
         request = self._request(prompt, {"max_tokens": count("max_tokens", max_tokens)})
-        tokens: list[int] = []
+        return self._run([ContrastiveSearch(request, self._open().decoder, top_k, alpha)])[0]
 
-        def work() -> None:
-            decoder, stop_ids = self._open().decoder, self.tokenizer.stop_ids
-            n = min(max_tokens, max(1, self.context.n_ctx - request.n_prompt - top_k + 1))
-            tokens.extend(search.contrastive_search(decoder, request.tokens, top_k, alpha, n, stop_ids))
-
-        self._open().alone(work)
-        return _answer(request, tokens, 0)
+    def intervene(self, functions: Mapping[str, Intervention]) -> AbstractContextManager[None]:
+        """As `Context.intervene`, for all requests that run meanwhile. They use no drafts and no stored prefixes."""
+        return self.context.intervene(functions)
 
     def forget(self) -> None:
         """Drops all stored prefixes. Requests that are under way evaluate their tokens again."""
-        self._open().alone(self._store.forget)
+        self._open().alone(lambda: reuse.forget(self._store))
 
     def close(self) -> None:
         """Cancels all requests and frees the cache, and the model too if it was loaded here."""
         if self._scheduler:
             self._scheduler.alone(self.context.close, cancel=True)
             self._scheduler = None
+            self._drafting.close()
         if self._owns_model:
             self.model.close()
 
@@ -196,6 +214,34 @@ class LLM:
         self._store.check_open()
         return cast(Scheduler, scheduler)
 
+    def _generation(self, request: Request, index: int = 0) -> Generation:
+        return Generation(request, self._open().decoder, index, self._drafting.new_drafter())
+
+    def _generate(self, requests: Sequence[Request]) -> list[Completion]:
+        return self._run([self._generation(request, index) for index, request in enumerate(requests)])
+
+    def _run(self, strategies: Sequence[Strategy]) -> list[Completion]:
+        scheduler = self._open()
+        streams = [Stream(scheduler, strategy) for strategy in strategies]
+        try:
+            for stream in streams:
+                for _ in stream:
+                    pass
+        finally:
+            for strategy in strategies:
+                scheduler.cancel(strategy, wait=False)
+            for stream in streams:
+                stream.close()
+        return [cast(Completion, stream.completion) for stream in streams]
+
+    def _continuation(self, prompt: str | list[Any], start: list[int], given: str | Iterable[int]) -> list[int]:
+        """Text alone may get a space before it, so it is encoded with the prompt unless that changes the prompt."""
+        if not isinstance(given, str):
+            return token_ids(given, self.model.n_vocab).tolist()
+        alone = self.tokenizer.encode(given, add_special=False, parse_special=True)
+        whole = self.tokenizer.encode(prompt + given, parse_special=True) if isinstance(prompt, str) else []
+        return whole[len(start) :] if whole[: len(start)] == start else alone
+
     def _request(self, prompt: Prompt, options: Options) -> Request:
         self._store.check_open()
         given: Any = _reusable(prompt)
@@ -205,11 +251,12 @@ class LLM:
             given = self.tokenizer.encode(given, parse_special=True)
         if not len(given):
             raise ShapeError("the prompt is empty; give at least one token")
-        ids, n_ctx = token_ids(given, self.model.n_vocab), self.context.n_ctx
+        ids, n_positions = token_ids(given, self.model.n_vocab), self._open().decoder.max_positions
+        n_ctx = min(self.context.n_ctx, n_positions)
         if len(ids) > n_ctx:
             raise ContextFullError(
-                f"the prompt has {len(ids):,} tokens, but the context holds {n_ctx:,}; "
-                "shorten it, or use a larger n_ctx"
+                f"the prompt has {len(ids):,} tokens, but the context holds {n_ctx:,}; shorten it"
+                + (", or use a larger n_ctx" if n_ctx < n_positions else ": this model has no more positions")
             )
         chosen = self.defaults | {name: value for name, value in options.items() if value is not None}
         return Request(self.model, ids, chosen, room=max(1, n_ctx - len(ids)), is_chat=is_chat)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import hashlib
 import os
@@ -16,13 +17,15 @@ from pyggml.formats.settings import Settings
 from pyggml.graph.graph import MAX_THREADS, default_threads
 from pyggml.graph.leaves import tensor
 from pyggml.graph.types import ENCODABLE, Type, as_type
-from pyggml.kv.store import MAX_POSITION, CacheSize, Store
+from pyggml.kv.layouts import CacheSize
+from pyggml.kv.store import MAX_POSITION, Store
 from pyggml.nn.step import Hook
 from pyggml.nn.transformer import Transformer
 from pyggml.nn.weights import Weights, refuse_leftovers
 from pyggml.runtime.arguments import count, token_ids
 from pyggml.runtime.context import Context
-from pyggml.runtime.decoder import Decoder, Floats
+from pyggml.runtime.decoder import Decoder
+from pyggml.runtime.graphs import Floats
 
 if TYPE_CHECKING:
     from models import ARCHITECTURES  # mypy knows the package by its folder's name
@@ -67,7 +70,8 @@ class Model:
         self.name, self.metadata = files.name, files.metadata
         self.n_vocab, self.n_embd, self.n_layer = network.n_vocab, network.n_embd, len(network.blocks)
         self._layouts = [block.layout for block in network.blocks]
-        self._paths = files.paths
+        self.paths = files.paths
+        self.bytes_per_token = _bytes_per_token(files, weights)
         self._loaded: tuple[ModelFiles, Transformer] | None = files, network
         self._reload: functools.partial[Model] | None = None
 
@@ -101,15 +105,18 @@ class Model:
         n_pad: int | None = None,
         swa_full: bool = False,
         hooks: Mapping[str, Hook] | None = None,
+        snapshot_bytes: int = 1 << 30,
     ) -> Context:
         """A new, empty context with `n_ctx` cells for all its sequences, which computes `n_ubatch` tokens at a time.
 
         Window layers have cells for `n_seq_max` whole windows and a micro-batch, or all `n_ctx` with `swa_full`.
         K and V are f32, f16, bf16, q8_0 or q4_0. `n_kv` grows in steps of `n_pad`: 256, or 32 without `flash_attn`.
+        Recurrent layers keep up to `snapshot_bytes` of earlier states, from which an `LLM` can resume a prefix.
         """
         import psutil
 
         size = _cache_size(n_ctx, n_ubatch, n_seq_max, type_k, type_v, swa_full)
+        size = dataclasses.replace(size, snapshot_bytes=count("snapshot_bytes", snapshot_bytes, 0, 1 << 60))
         n_pad = (256 if flash_attn else 32) if n_pad is None else count("n_pad", n_pad)
         n_threads = default_threads() if n_threads is None else count("n_threads", n_threads, 1, MAX_THREADS)
         needed = sum(size.bytes(self._layouts)) + size.n_ctx * _TABLE_BYTES_PER_CELL
@@ -118,12 +125,20 @@ class Model:
                 f"a cache of {size.n_ctx:,} cells takes {needed / 2**30:,.1f} GiB, but this machine has "
                 f"{memory / 2**30:,.1f}; use a smaller n_ctx, or q8_0 for type_k and type_v"
             )
-        network, flash_attn = self._open()[1], bool(flash_attn)
-        store = Store(self._layouts, size, n_pad=n_pad, flash_attn=flash_attn)
-        context = Context(self, Decoder(network, store, n_threads=n_threads, flash_attn=flash_attn))
+        network, flash_attn = self._open()[1].for_context(size.n_ctx), bool(flash_attn)
+        store = Store([block.layout for block in network.blocks], size, n_pad=n_pad, flash_attn=flash_attn)
+        decoder = Decoder(network, store, n_threads=n_threads, flash_attn=flash_attn, n_trained=self._n_trained())
+        context = Context(self, decoder)
         if hooks:
             context.set_hooks(hooks)
         return context
+
+    def _n_trained(self) -> int:
+        """The longest sequence that the model was trained on, or that its rope was stretched to."""
+        settings, name = Settings(self.metadata, self.name), self.metadata["general.architecture"]
+        stretched = settings.get(f"{name}.rope.scaling.original_context_length", int, 0)
+        stretched = int(stretched * settings.get(f"{name}.rope.scaling.factor", float, 1.0))
+        return max(settings.get(f"{name}.context_length", int, 0) or MAX_POSITION, stretched)
 
     def cache_bytes(
         self,
@@ -139,7 +154,7 @@ class Model:
         return _cache_size(n_ctx, n_ubatch, n_seq_max, type_k, type_v, swa_full).bytes(self._layouts)
 
     @functools.cached_property
-    def _fingerprint(self) -> str:
+    def fingerprint(self) -> str:
         """Tells models apart for saved states, by their settings and by samples from every weight."""
         files = self._open()[0]
         prefix = f"{files.metadata['general.architecture']}."
@@ -171,6 +186,15 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<Model {self.name!r}: {self.metadata['general.architecture']}, {self.n_layer} layers of {self.n_embd}>"
+
+
+def _bytes_per_token(files: ModelFiles, weights: Weights) -> tuple[int, int]:
+    """The weights that a step reads once for all its tokens, and the experts' that each token reads for itself."""
+    output = "output.weight" if "output.weight" in files.tensors else "token_embd.weight"
+    read = {name: t.nbytes for name, t in files.tensors.items() if "token_embd" not in name or name == output}
+    experts = sum(size for name, size in read.items() if "_exps." in name)
+    n_used, n_expert = (weights.setting(key, int, 0) for key in ("expert_used_count", "expert_count"))
+    return sum(read.values()) - experts, experts * n_used // max(n_expert, 1)
 
 
 def _cache_size(

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyggml.runtime.arguments import count
-from pyggml.runtime.decoder import Floats, Outputs
+from pyggml.runtime.graphs import Floats, Outputs
 from pyggml.runtime.model import Model
 from pyggml.runtime.sampling import LogitsProcessor, Sampler, TokenLogprob, largest, log_softmax
 from pyggml.text import JsonConstraint, TextStream
@@ -38,6 +38,7 @@ class Options(TypedDict, total=False):
     logits_processors: Sequence[LogitsProcessor] | None
     json_schema: Mapping[str, Any] | None
     logprobs: int | None
+    prompt_logprobs: int | None
     ignore_eos: bool | None
 
 
@@ -47,6 +48,7 @@ class Completion:
 
     `cached_tokens` of the prompt were not evaluated again. `prompt_seconds` runs up to the first token, without any
     wait for room, and `generation_seconds` from there to the last. Beam search gives a `score`: the log-probability.
+    Of the `drafted_tokens` that were guessed ahead, `accepted_tokens` were right.
     """
 
     text: str
@@ -59,6 +61,9 @@ class Completion:
     score: float | None = field(default=None, repr=False)
     prompt_seconds: float = field(default=0.0, repr=False, compare=False)
     generation_seconds: float = field(default=0.0, repr=False, compare=False)
+    drafted_tokens: int = field(default=0, repr=False, compare=False)
+    accepted_tokens: int = field(default=0, repr=False, compare=False)
+    prompt_logprobs: list[TokenLogprob] | None = field(default=None, repr=False)
 
 
 class Request:
@@ -73,14 +78,17 @@ class Request:
         self._text = TextStream(tokenizer, options.pop("stop", ()), strip_space=is_chat)
         self._stop_ids = frozenset() if options.pop("ignore_eos", False) else tokenizer.stop_ids
         self._n_top = count("logprobs", options.pop("logprobs"), 0, model.n_vocab) if "logprobs" in options else None
+        self.prompt_logprobs: list[TokenLogprob] | None = [] if "prompt_logprobs" in options else None
+        self._n_prompt_top = count("prompt_logprobs", options.pop("prompt_logprobs", 0), 0, model.n_vocab)
+        self.next_scored = len(prompt) if self.prompt_logprobs is None else 1  # the position of a token in the prompt
         if "json_schema" in options:
             constraint = _following(JsonConstraint(tokenizer, options.pop("json_schema")), len(prompt))
             options["logits_processors"] = [*options.get("logits_processors", ()), constraint]
         self.sampler = Sampler(model.n_vocab, len(prompt), **options)
-        self.outputs = Outputs(n_best=self.sampler.shortlist if self._n_top is None else 0)
+        needs_rows = self._n_top is not None or self.prompt_logprobs is not None
+        self.outputs = Outputs(n_best=0 if needs_rows else self.sampler.shortlist)
 
-        self.seq = -1  # its sequence in the cache, while it runs
-        self.stored: int | None = None  # the stored copy of as much of its prompt as is done
+        self.n_drafted = self.n_accepted = 0
         self.pieces = deque[str]()  # text that the caller has not taken yet
         self.logprobs: list[TokenLogprob] = []
         self.outcome: Completion | Exception | None = None
@@ -97,13 +105,20 @@ class Request:
         if self._started is None:
             self._started, self._n_cached = time.perf_counter(), n_cached
 
+    def score_prompt(self, rows: Sequence[Floats]) -> int:
+        """Takes the logits that precede the prompt's tokens from `next_scored` on, and says how many rows it used."""
+        assert self.prompt_logprobs is not None
+        tokens = self.tokens[self.next_scored : self.n_prompt][: len(rows)]
+        entries = [_entry(id, log_softmax(row), self._n_prompt_top) for id, row in zip(tokens, rows, strict=False)]
+        self.prompt_logprobs, self.next_scored = self.prompt_logprobs + entries, self.next_scored + len(entries)
+        return len(entries)
+
     def sample(self, logits: Floats) -> int:
         """Chooses from a whole row of logits, which it overwrites."""
         logprobs = None if self._n_top is None else log_softmax(logits)
         token = self.sampler.sample(logits, self.tokens)
         if logprobs is not None and token not in self._stop_ids:
-            top = {id: float(logprobs[id]) for id in largest(logprobs, self._n_top or 0)}
-            self.logprobs.append(TokenLogprob(token, float(logprobs[token]), top))
+            self.logprobs.append(_entry(token, logprobs, self._n_top or 0))
         return token
 
     def accept(self, token: int) -> FinishReason | None:
@@ -132,8 +147,15 @@ class Request:
             logprobs=None if self._n_top is None else self.logprobs,
             prompt_seconds=(self._first_token or now) - (self._started or self._first_token or now),
             generation_seconds=now - (self._first_token or now),
+            drafted_tokens=self.n_drafted,
+            accepted_tokens=self.n_accepted,
+            prompt_logprobs=self.prompt_logprobs,
         )
         return completion
+
+
+def _entry(token: int, logprobs: Floats, n_top: int) -> TokenLogprob:
+    return TokenLogprob(token, float(logprobs[token]), {id: float(logprobs[id]) for id in largest(logprobs, n_top)})
 
 
 def _following(constraint: JsonConstraint, n_prompt: int) -> LogitsProcessor:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from pyggml.formats.settings import Settings
 from pyggml.runtime.arguments import count, real, token_ids
-from pyggml.runtime.decoder import Floats
+from pyggml.runtime.graphs import Floats
 
 LogitsProcessor = Callable[[NDArray[np.int32], Floats], Floats | None]
 
@@ -60,7 +60,9 @@ def largest(values: NDArray[Any], k: int) -> list[int]:
 
 def log_softmax(logits: Floats) -> Floats:
     """Log-probabilities along the last axis."""
-    shifted = logits - logits.max(axis=-1, keepdims=True)
+    if not np.isfinite(top := logits.max(axis=-1, keepdims=True)).all():
+        raise _no_choice()
+    shifted = logits - top
     return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)))
 
 
@@ -94,7 +96,7 @@ class Sampler:
         self._presence = real("presence_penalty", presence_penalty)
         self._frequency = real("frequency_penalty", frequency_penalty)
         bias = dict(logit_bias or {})
-        self._biased = token_ids(bias, n_vocab) if bias else None
+        self._biased = token_ids(list(bias), n_vocab) if bias else None
         self._biases = [value if value == -math.inf else real("a logit_bias", value) for value in bias.values()]
         self._random = random.Random(None if seed is None else str(operator.index(seed))).random
         self._processors = list(logits_processors)

@@ -1,22 +1,23 @@
-"""The one scheduler: requests join and leave a running batch, share prefixes, and wait when the cache is full.
+"""The one scheduler. At each step every running request proposes tokens, one pass runs, and each accepts some.
 
-It has no thread of its own. Whichever caller is waiting for text takes a turn, and runs one step for everybody.
+What to propose and to accept is up to a request's `Strategy`. This file decides only who runs: requests join and leave
+at any step, and wait when the cache is full. It has no thread of its own; callers that wait for text take `Turns`.
 """
 
 from __future__ import annotations
 
-import threading
+import functools
 from collections import deque
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Mapping, Sequence
 
-import numpy as np
-
-from pyggml.errors import ContextFullError, Error
-from pyggml.kv.cells import Integers
-from pyggml.kv.prefixes import common_length
-from pyggml.runtime.decoder import Decoder, Outputs, Plan, Run
-from pyggml.runtime.request import FinishReason, Request
+from pyggml.errors import ContextFullError
+from pyggml.kv import reuse, room
+from pyggml.runtime.decoder import Decoder, Run
+from pyggml.runtime.drafts import BUSY
+from pyggml.runtime.graphs import PassGraph
+from pyggml.runtime.request import FinishReason
+from pyggml.runtime.strategy import Results, Strategy
+from pyggml.runtime.turns import Turns
 
 MAX_RUNNING = 64
 CHUNK_BESIDE_STREAMS = 128  # the tokens in a step while some request is generating, which waits for the whole step
@@ -24,55 +25,56 @@ HEADROOM = 16  # cells left for each running request when another joins, so that
 LOOKAHEAD = 256  # how many waiting requests are considered at a time
 MIN_SHARED = 8  # a common start of this many tokens is worth waiting for
 
-_LOGITS = Outputs()
-
-T = TypeVar("T")
+Proposal = tuple[Strategy, list[Run]]
 
 
 class Scheduler:
     """Runs requests on a decoder. Its public methods may be called from any thread."""
 
     def __init__(self, decoder: Decoder) -> None:
-        self.decoder, self._store = decoder, decoder.store
-        self._arrived = deque[Request]()  # this and the next are the only lists that are touched out of turn
-        self._cancelled = deque[Request]()
-        self._waiting: list[Request] = []
-        self._running: list[Request] = []  # oldest first
+        self.decoder, self._store, self._turns = decoder, decoder.store, Turns()
+        self._arrived = deque[Strategy]()  # this and the next are the only lists that are touched out of turn
+        self._cancelled = deque[Strategy]()
+        self._waiting: list[Strategy] = []
+        self._running: list[Strategy] = []  # oldest first
         self._review_due = False  # whether a request has come or gone, or a waiting one may now fit
+        self._was_full = False  # whether the last step's tokens did not fit
         size = self._store.size
         self._max_running = min(MAX_RUNNING, size.n_ubatch, size.n_seq_max if self._store.recycling else MAX_RUNNING)
 
-        self._mutex = threading.Lock()
-        self._turn_ended = threading.Condition(self._mutex)
-        self._turn: int | None = None  # the thread whose turn it is
-        self._contended = False  # whether a thread waits for a turn to end
-        self._urgent: set[int] = set()  # threads that wait to have the cache to themselves
+    @property
+    def n_running(self) -> int:
+        """How many requests are in the batch."""
+        return len(self._running)
 
     @property
     def n_requests(self) -> int:
         """How many requests are running or waiting."""
         return len(self._arrived) + len(self._waiting) + len(self._running)
 
-    def submit(self, request: Request) -> None:
+    def submit(self, strategy: Strategy) -> None:
         """Queues a request. Nothing happens until somebody waits."""
-        if request.limit == request.n_prompt:
+        request = strategy.request
+        if request.limit == request.n_prompt <= request.next_scored:
             request.finish("length")
         else:
-            self._arrived.append(request)
+            self._arrived.append(strategy)
             self._review_due = True
 
-    def wait(self, request: Request) -> None:
+    def wait(self, strategy: Strategy) -> None:
         """Runs steps, or lets other threads run them, until the request has text to give or has ended."""
-        while not request.pieces and request.outcome is None:
-            self._take_turn(self._step, request.has_news)
+        has_news, turn = strategy.request.has_news, functools.partial(self._guarded, self._step)
+        while not has_news():
+            self._turns.take(turn, has_news)
 
-    def cancel(self, request: Request, *, wait: bool = True) -> None:
+    def cancel(self, strategy: Strategy, *, wait: bool = True) -> None:
         """Ends the request before the next step."""
+        request = strategy.request
         if request.outcome is None:
-            self._cancelled.append(request)
+            self._cancelled.append(strategy)
             self._review_due = True
-        if wait and request.outcome is None and self._turn != threading.get_ident():
-            self._take_turn(self._drop_cancelled, lambda: request.outcome is not None)
+        if wait and request.outcome is None and not self._turns.is_mine:
+            self._turns.take(lambda: self._guarded(self._drop_cancelled), lambda: request.outcome is not None)
 
     def alone(self, work: Callable[[], None], *, cancel: bool = False) -> None:
         """Runs `work` with all requests suspended, or cancelled."""
@@ -85,50 +87,28 @@ class Scheduler:
             self._suspend(len(self._running))
             work()
 
-        self._take_turn(turn, lambda: False, urgent=True)
-
-    def _take_turn(self, work: Callable[[], None], needless: Callable[[], bool], urgent: bool = False) -> None:
-        me = threading.get_ident()
-        if self._turn == me:
-            raise Error("an LLM cannot be used from inside its own logits processors or hooks")
-        try:
-            with self._mutex:
-                if urgent:
-                    self._urgent.add(me)
-                while self._turn is not None or (self._urgent and not urgent):
-                    self._contended = True
-                    self._turn_ended.wait()
-                    if needless():
-                        return
-                self._turn = me
-            with self._store.lock:
-                try:
-                    work()
-                except BaseException:  # such as Ctrl-C, which is no reason to fail other threads' requests
-                    self._store.release_all()
-                    self._suspend(len(self._running))
-                    raise
-        finally:
-            with self._mutex:
-                if self._turn == me:
-                    self._turn = None
-                if urgent:
-                    self._urgent.discard(me)
-                if self._contended and self._turn is None:
-                    self._turn_ended.notify_all()
-                    self._contended = False
+        self._turns.take(lambda: self._guarded(turn), lambda: False, urgent=True)
 
     # All that follows runs in a turn.
 
+    def _guarded(self, work: Callable[[], None]) -> None:
+        with self._store.lock:
+            try:
+                work()
+            except BaseException:  # such as Ctrl-C, which is no reason to fail other threads' requests
+                reuse.release_all(self._store)
+                self._suspend(len(self._running))
+                raise
+
     def _step(self) -> None:
-        if self._review_due or not self._running or self._store.closed:
+        if self._review_due or not self._running or self._store.unusable:
             self._store.check_open()
             self._review_due = False
             self._drop_cancelled()
             self._take_arrivals()
             self._admit()
-        if self._running:
-            self._advance()
+        if proposals := self._gather_proposals():
+            self._run(proposals)
 
     def _take_arrivals(self) -> None:
         while self._arrived:
@@ -138,119 +118,114 @@ class Scheduler:
         """Each request stays listed until it has been dealt with, in case of an interruption."""
         while self._cancelled:
             self._take_arrivals()
-            request = self._cancelled[0]
-            if request.outcome is None:
-                self._store.release(request.seq)
-                for requests in (self._running, self._waiting):
-                    if request in requests:
-                        requests.remove(request)
-                request.finish("cancelled")
+            strategy = self._cancelled[0]
+            if strategy.request.outcome is None:
+                strategy.release()
+                for strategies in (self._running, self._waiting):
+                    if strategy in strategies:
+                        strategies.remove(strategy)
+                strategy.request.finish("cancelled")
             self._cancelled.popleft()
 
-    def _n_pending(self, request: Request) -> int:
-        """How many of its tokens are not in the cache."""
-        return len(request.tokens) - self._store.full.next_position(request.seq)
-
     def _admit(self) -> None:
-        """Starts waiting requests in their order, each on the longest stored prefix, for as long as they fit."""
-        store = self._store
-        if self._waiting and not store.recycling:  # with windows, each such copy would hold on to cells of its own
-            for request in self._running:
-                store.remember(request.seq)
-        for request in self._waiting[:LOOKAHEAD]:
+        """Starts waiting requests in their order, each on the longest prefix there is, for as long as they fit."""
+        for strategy in self._waiting[:LOOKAHEAD]:
             if len(self._running) >= self._max_running:
                 break
-            reusable = np.array(request.tokens[:-1], np.int64)  # the last token is evaluated for its logits
-            if any(self._will_provide(other, reusable) for other in self._running):
+            reusable = strategy.reusable()
+            if any(other.promises(reusable, MIN_SHARED) for other in self._running):
                 continue
-            request.seq = store.new_sequence()
-            self._running.append(request)
-            self._waiting.remove(request)
-            n_cached = store.reuse(reusable, request.seq)
-            needed = sum(self._n_pending(running) + HEADROOM for running in self._running)
-            if len(self._running) > 1 and needed > store.n_available():
+            self._running.append(strategy)
+            self._waiting.remove(strategy)
+            n_cached = strategy.begin(self._running)
+            needed = sum(running.n_pending() + HEADROOM for running in self._running)
+            if len(self._running) > 1 and needed > room.n_available(self._store):
                 self._suspend(1)
                 break
-            request.start(n_cached)
+            strategy.request.start(n_cached)
 
-    def _will_provide(self, running: Request, tokens: Integers) -> bool:
-        """Whether a running request is about to evaluate more of these tokens."""
-        n_done = self._store.full.next_position(running.seq)
-        if n_done >= min(running.n_prompt, len(tokens)):
-            return False
-        return common_length(np.array(running.tokens, np.int64), tokens) >= max(n_done + 1, MIN_SHARED)
-
-    def _advance(self) -> None:
-        """Decodes one micro-batch: a token for each generating request, and prompts in the room that is left."""
-        batch: list[tuple[Request, Run]] = []
-        runs, room, outputs = [], self.decoder.n_ubatch, _LOGITS
-        for request in self._running if len(self._running) == 1 else sorted(self._running, key=self._n_pending):
-            start = self._store.full.next_position(request.seq)
-            tokens = request.tokens[start : start + room]
-            runs.append(Run(request.seq, tokens, int(start + room >= len(request.tokens))))
-            batch.append((request, runs[-1]))
-            if start >= request.n_prompt and room > CHUNK_BESIDE_STREAMS:
-                room = CHUNK_BESIDE_STREAMS
-            if request.outputs > outputs:  # the longest shortlist serves all
-                outputs = request.outputs
-            if (room := room - len(tokens)) <= 0:
+    def _gather_proposals(self) -> list[Proposal]:
+        """Fills one micro-batch: first with those that have least to evaluate, and prompts in the room that is left."""
+        pending = [(strategy.n_pending(), age, strategy) for age, strategy in enumerate(self._running)]
+        load = max(sum([n for n, _, _ in pending]), BUSY * self._was_full)  # as when busy, nobody drafts then
+        proposals, space = [], self.decoder.n_ubatch
+        for n_pending, _, strategy in sorted(pending):
+            try:
+                runs = strategy.propose(space, load)
+            except Exception as error:
+                self._end(strategy, error)
+                continue
+            proposals.append((strategy, runs))
+            if n_pending == 1 and len(strategy.request.tokens) > strategy.request.n_prompt:
+                space = min(space, CHUNK_BESIDE_STREAMS)
+            for run in runs:
+                space -= len(run.tokens)
+            if space <= 0:
                 break
+        return proposals
+
+    def _run(self, proposals: list[Proposal]) -> None:
+        runs, results, outputs = [], {}, proposals[0][0].outputs
+        for strategy, own in proposals:
+            runs += own
+            rows = Results(strategy.outputs)
+            for run in own:
+                results[run.seq] = rows
+            if strategy.outputs != outputs:
+                outputs = outputs.joined(strategy.outputs)
         try:
-            plan = self.decoder.decode(runs, outputs)
+            self.decoder.decode(runs, outputs, functools.partial(_collect, results))
         except ContextFullError as error:
-            if len(self._running) > 1:
-                self._suspend(1)
-            else:
-                self._end(request, "length" if len(request.tokens) > request.n_prompt else error)
+            self._make_room(error)
+            return
         except Exception as error:
-            for request, _ in batch:
-                self._end(request, error)
+            for strategy, _ in proposals:
+                self._end(strategy, error)
+            return
+
+        self._was_full = False
+        for strategy, own in proposals:
+            if len(strategy.request.tokens) == strategy.request.n_prompt:
+                self._review_due = True  # others may build on its prompt now
+            ending: FinishReason | Exception | None
+            try:
+                ending = strategy.accept(own, results[own[0].seq])
+            except Exception as error:
+                ending = error
+            if ending is not None:
+                self._end(strategy, ending)
+
+    def _make_room(self, error: ContextFullError) -> None:
+        """First the drafts give way, and then the newest request. One that does not fit alone ends."""
+        if not self._was_full:
+            self._was_full = True
+        elif len(self._running) > 1:
+            self._suspend(1)
         else:
-            self._sample(plan, batch)
-
-    def _sample(self, plan: Plan, batch: list[tuple[Request, Run]]) -> None:
-        # Whole rows are copied first and sampled last: a logits processor may itself decode, which overwrites results.
-        row, later = 0, []
-        for request, run in batch:
-            if len(request.tokens) == request.n_prompt:
-                self._share_prompt(request)
-            if run.n_logits and request.outputs.n_best:
-                self._choose(request, request.sampler.pick, plan.best(row))
-            elif run.n_logits:
-                later.append((request, plan.logits()[row].copy()))
-            row += run.n_logits
-        for request, logits in later:
-            self._choose(request, request.sample, logits)
-
-    def _choose(self, request: Request, choose: Callable[[T], int], candidates: T) -> None:
-        ending: FinishReason | Exception | None
-        try:
-            ending = request.accept(choose(candidates))
-        except Exception as error:
-            ending = error
-        if ending is not None:
-            self._end(request, ending)
-
-    def _share_prompt(self, request: Request) -> None:
-        """Lets others build on as much of the prompt as is done. Its end stays stored for the next turn of a chat."""
-        earlier, request.stored = request.stored, self._store.remember(request.seq)
-        if earlier is not None:
-            self._store.remove(earlier)
-        self._review_due = True
+            (strategy,) = self._running
+            self._end(strategy, "length" if len(strategy.request.tokens) > strategy.request.n_prompt else error)
 
     def _suspend(self, n: int) -> None:
         """Sends the newest `n` running requests back to the front of the queue."""
-        for request in self._running[::-1][:n]:
-            self._store.release(request.seq)
-            if request not in self._waiting:
-                self._waiting.insert(0, request)
-            self._running.remove(request)
+        for strategy in self._running[::-1][:n]:
+            strategy.release()
+            if strategy not in self._waiting:
+                self._waiting.insert(0, strategy)
+            self._running.remove(strategy)
 
-    def _end(self, request: Request, ending: FinishReason | Exception) -> None:
-        self.cancel(request, wait=False)  # which ends it even if the following lines are interrupted
-        self._store.release(request.seq)
-        self._running.remove(request)  # before the outcome is set, because other threads watch that
+    def _end(self, strategy: Strategy, ending: FinishReason | Exception) -> None:
+        self.cancel(strategy, wait=False)  # which ends it even if the following lines are interrupted
+        strategy.release(failed=isinstance(ending, Exception))
+        self._running.remove(strategy)  # before the outcome is set, because other threads watch that
         if isinstance(ending, Exception):
-            request.outcome = ending
+            strategy.request.outcome = ending
         else:
-            request.finish(ending)
+            strategy.request.finish(ending)
+
+
+def _collect(results: Mapping[int, Results], graph: PassGraph, runs: Sequence[Run]) -> None:
+    """All rows are copied before any is used, since a logits processor may itself decode, which overwrites them."""
+    row = 0
+    for run in runs:
+        results[run.seq].take(graph, row, row + run.n_logits)
+        row += run.n_logits

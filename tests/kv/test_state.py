@@ -92,8 +92,8 @@ def test_what_does_not_fit_is_refused_with_the_reason(saved, monkeypatch):
         model("llama").context().restore(REFERENCE / "llama" / "model.safetensors")
     with pytest.raises(gg.ModelError, match="no saved state"):
         model("llama").context().restore(saved.parent)
-    monkeypatch.setattr(state, "VERSION", "2")
-    with pytest.raises(gg.ModelError, match="version '1'"):
+    monkeypatch.setattr(state, "VERSIONS", ("1",))
+    with pytest.raises(gg.ModelError, match="version '2'"):
         model("llama").context().restore(saved)
 
 

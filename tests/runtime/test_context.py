@@ -137,13 +137,14 @@ def test_ctrl_c_leaves_the_sequences_as_they_were(name, interrupt):
     assert_close(context.decode(tokens[20:], n_logits=None), logits[20:])
 
 
-def test_ctrl_c_empties_a_sequence_whose_window_is_gone(interrupt):
+def test_ctrl_c_brings_back_a_window_that_the_call_had_recycled(interrupt):
+    tokens, logits = expected("gemma3")
     context = model("gemma3").context(n_ubatch=8, n_seq_max=1)
-    context.decode([5] * 20)
+    context.decode(tokens[:20])
     interrupt(5)
     with pytest.raises(KeyboardInterrupt):
         context.decode([7] * 50)
-    assert context.cache.n_used == 0
+    assert_close(context.decode(tokens[20:], n_logits=None), logits[20:])
 
 
 def test_closing():

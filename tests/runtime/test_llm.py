@@ -111,7 +111,7 @@ def test_the_checkpoints_sampling_defaults_apply_unless_overridden(tmp_path):
 
 
 def test_text_parses_special_tokens_and_messages_do_not():
-    llm = gg.LLM(gg.load(model("llama")._paths[0]))
+    llm = gg.LLM(gg.load(model("llama").paths[0]))
     llm.tokenizer.chat_template = "{{ bos_token }}{{ messages[0].content }}"
     seen = []
     options = {"max_tokens": 1, "logits_processors": [lambda ids, _: seen.append(ids.tolist())]}

@@ -17,6 +17,7 @@ import pyggml as gg
 from tests.runtime.reference import assert_close, assert_greedy, expected, model, random_tokens
 
 TOKENS, LOGITS = expected("llama")
+SCHEDULING = [f"pyggml.runtime.{module}" for module in ("scheduler", "strategy", "generation", "draft")]
 
 
 def token_by_token(context, seq=0):
@@ -28,7 +29,7 @@ def in_a_context_of_its_own(loaded):
 
 
 def test_contexts_of_one_model_run_in_several_threads():
-    unused = gg.load(model("llama")._paths[0])  # so that the threads also race to prepare its weights
+    unused = gg.load(model("llama").paths[0])  # so that the threads also race to prepare its weights
     with ThreadPoolExecutor(4) as pool:
         for logits in pool.map(in_a_context_of_its_own, [unused] * 4):
             assert_close(logits, LOGITS)
@@ -92,8 +93,8 @@ def test_ctrl_c_on_any_line_of_the_bookkeeping_leaves_an_llm_working(name):
     def tracer(frame, event, argument):
         nonlocal countdown
         if event == "call":
-            return tracer if frame.f_globals["__name__"].startswith(("pyggml.kv", "pyggml.runtime.scheduler")) else None
-        if event == "line" and frame.f_code.co_name != "_take_turn" and (countdown := countdown - 1) == 0:
+            return tracer if frame.f_globals["__name__"].startswith(("pyggml.kv", *SCHEDULING)) else None
+        if event == "line" and frame.f_code.co_name != "_guarded" and (countdown := countdown - 1) == 0:
             raise KeyboardInterrupt
         return tracer
 

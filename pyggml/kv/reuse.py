@@ -1,0 +1,111 @@
+"""Stored prefixes: keeping sequences that have been computed, and starting new ones on them."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from pyggml.kv.cells import NO_TOKEN, Integers
+from pyggml.kv.prefixes import common_length
+from pyggml.kv.store import FIRST_OWN_SEQUENCE, Store
+
+MAX_STORED_PREFIXES = 1024
+
+
+class Match(NamedTuple):
+    """How many tokens were `reused`, and how many some sequence had in `common`, though it could not go on there."""
+
+    reused: int
+    common: int
+
+
+def tokens_of(store: Store, seq: int) -> Integers:
+    """The sequence's tokens, or none if its cells do not follow from them alone."""
+    cells = store.full.cells(seq)
+    tokens = store.full.tokens[cells]
+    return tokens if store.full.next_position(seq) == len(cells) and NO_TOKEN not in tokens else tokens[:0]
+
+
+def remember(store: Store, seq: int) -> int | None:
+    """Keeps a copy of the sequence for reuse, unless it cannot serve or another serves as well. Gives its number."""
+    prefixes, tokens = store.prefixes, tokens_of(store, seq)
+    if not len(tokens):
+        return None
+    last = store.full.sequences[seq][-1]
+    if store.states:
+        if last not in store.states.slots:
+            return None
+        store.states.keep(last)
+    for other, common in itertools.islice(prefixes.matches(tokens), 0 if store.recycling else 1):
+        if common == len(tokens) and (not store.states or store.full.sequences[other][common - 1] == last):
+            prefixes.touch(other)
+            return None
+    kept = store.new_sequence()
+    store.copy(seq, kept)
+    # A longer sequence serves for its own prefixes, except that each of those holds on to a window of its own.
+    for other in prefixes.prefixes_of(tokens):
+        if not store.recycling or len(prefixes.stored[other]) == len(tokens):
+            store.remove(other)
+    prefixes.add(kept, tokens)
+    if len(prefixes.stored) > MAX_STORED_PREFIXES:
+        store.remove(next(iter(prefixes.stored)))
+    return kept
+
+
+def release(store: Store, seq: int) -> int | None:
+    """Turns the sequence into a stored prefix, which gives way when others need the room. Gives its number."""
+    kept = remember(store, seq)
+    store.remove(seq)
+    return kept
+
+
+def release_all(store: Store) -> None:
+    """Releases all the runtime's own sequences, even those that an interruption has left behind."""
+    store.repair()
+    for seq in [seq for seq in store.full.sequences if seq >= FIRST_OWN_SEQUENCE and seq not in store.prefixes.stored]:
+        release(store, seq)
+
+
+def reuse(store: Store, tokens: Integers, seq: int, running: Iterable[int] = ()) -> Match:
+    """Gives an empty sequence the longest start of `tokens` at which a stored or `running` one can be continued."""
+    live = sorted(((other, common_length(tokens_of(store, other), tokens)) for other in running), key=lambda m: -m[1])
+    source, length, longest = None, 0, 0
+    for candidate, common in heapq.merge(store.prefixes.matches(tokens), live, key=lambda match: -match[1]):
+        if common <= length:
+            break
+        longest = max(longest, common)
+        if (usable := _resumable(store, candidate, common)) > length:
+            source, length = candidate, usable
+    if source is not None:
+        if source in store.prefixes.stored:
+            store.prefixes.touch(source)
+        store.copy(source, seq, 0, length)
+        # Where one request has branched off, more are likely to.
+        if store.recycling:
+            remember(store, seq)
+        if store.states:
+            store.states.keep(store.full.sequences[seq][-1])
+    return Match(length, longest)
+
+
+def _resumable(store: Store, seq: int, limit: int) -> int:
+    """The last position up to `limit` at which the sequence's windows are whole and it has a state."""
+    whole, ends = np.ones(limit + 1, np.bool_), np.arange(limit + 1)
+    for table in store.recycling:
+        assert table.window
+        positions, starts = table.positions[table.cells(seq)], np.maximum(ends - table.window + 1, 0)
+        whole &= np.searchsorted(positions, ends) - np.searchsorted(positions, starts) == ends - starts
+    if store.states:
+        whole[1:] &= store.states.has_state(store.full.cells(seq)[:limit])
+    return int(np.flatnonzero(whole)[-1])
+
+
+def forget(store: Store) -> None:
+    """Drops the stored prefixes, and keeps the cells that are in use now from becoming any."""
+    for seq in list(store.prefixes.stored):
+        store.remove(seq)
+    store.full.tokens[:] = NO_TOKEN

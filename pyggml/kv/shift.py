@@ -1,0 +1,67 @@
+"""Moving a stretch of a sequence to other positions, which turns its keys."""
+
+from __future__ import annotations
+
+import itertools
+
+import numpy as np
+
+from pyggml.errors import ModelError
+from pyggml.graph.graph import Graph
+from pyggml.graph.leaves import tensor
+from pyggml.graph.tensor import Tensor
+from pyggml.kv import room
+from pyggml.kv.cells import NO_TOKEN, CellTable, Integers
+from pyggml.kv.store import MAX_POSITION, Store, check_distinct
+
+
+def shift(store: Store, seq: int, p0: int, p1: int, delta: int) -> None:
+    """Adds `delta` to positions `p0` to `p1`, and turns their keys to match. Shared cells are copied first."""
+    full, tables = store.full, store.tables.values()
+
+    def moved(table: CellTable) -> Integers:
+        positions = table.positions[table.cells(seq)]
+        return positions + delta * ((positions >= p0) & (positions < p1))
+
+    def shared(table: CellTable) -> Integers:
+        """Those of the moving cells that have other owners, and that the sequence will still look at."""
+        cells = table.split(seq, p0, p1)[0]
+        oldest = end - table.window if table in store.recycling and table.window else -1
+        return cells[(table.owners[cells] > 1) & (table.positions[cells] + delta > oldest)]
+
+    if not delta or not len(full.split(seq, p0, p1)[0]):
+        return
+    if store.states:
+        raise ModelError("a recurrent layer's state has no positions to move; decode the tokens again instead")
+    if not all(layer.layout.shift for layer in store.layers.values()):
+        raise ModelError("this architecture does not say how its keys move; decode the tokens again instead")
+    if abs(delta) > MAX_POSITION or moved(full).min() < 0 or moved(full).max() > MAX_POSITION:
+        raise ValueError(f"a shift of {delta:,} would take sequence {seq} outside positions 0 to {MAX_POSITION:,}")
+    check_distinct(moved(full), seq)
+    end = int(moved(full).max()) + 1
+    store.check_windows(seq, {table: moved(table) for table in tables})
+
+    if seq in store.prefixes.stored:
+        store.prefixes.touch(seq)  # so that it is not evicted to make room for itself
+    room.reserve_cells(store, len(shared(full)))
+    for table in store.recycling:
+        room.reserve_window(store, table, [{seq: len(shared(table))}])
+        table.recycle(len(shared(table)), store.resume_positions())
+    store.check_windows(seq, {table: moved(table) for table in tables})
+
+    with store.changing(seq):
+        writes = [_move(store, table, seq, p0, p1, delta, shared(table)) for table in tables]
+        Graph(*itertools.chain(*writes)).compute()
+
+
+def _move(store: Store, table: CellTable, seq: int, p0: int, p1: int, delta: int, shared: Integers) -> list[Tensor]:
+    """Moves the cells in one table, and gives the writes that turn their keys."""
+    (moving, staying), copies = table.split(seq, p0, p1), table.free_cells(len(shared))
+    for column in store.columns(table):
+        column[copies] = column[shared]
+    moving = np.concatenate([moving[table.owners[moving] == 1], copies])
+    table.positions[moving] += delta
+    table.tokens[moving] = NO_TOKEN
+    table.assign(seq, np.concatenate([staying, moving]))
+    cells, deltas = tensor(moving), tensor(np.full(len(moving), delta, np.int32))
+    return [layer.shifted(cells, deltas) for layer in store.layers_of(table)] if len(moving) else []

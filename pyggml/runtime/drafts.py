@@ -1,0 +1,115 @@
+"""Guessing a request's next tokens, and deciding how many guesses are worth checking.
+
+Every choice here follows from the request's own tokens and from how full the batch is, never from a clock. So a request
+that is repeated is cut into the same steps, and rounds the same way.
+"""
+
+from __future__ import annotations
+
+import math
+from array import array
+from bisect import bisect_right
+from collections.abc import Sequence
+from typing import NamedTuple
+
+LENGTHS = 1, 2, 3, 5, 7, 11, 15  # of drafts. They are few because each size of step needs a plan of its own.
+MAX_STEP = 16  # the tokens of all requests in a step with drafts
+BUSY = 8  # with this many tokens a step is bound by arithmetic, and a draft has nothing to gain
+MIN_GAIN = 1.05
+KNEE = 4.0  # the tokens whose arithmetic takes as long as reading the weights
+
+
+class Prices(NamedTuple):
+    """What steps cost, in readings of the weights. `per_token` is what a token reads for itself, such as experts."""
+
+    per_token: float = 0.0
+
+    def gain(self, chances: Sequence[float], load: int, extra: float = 0.0) -> float:
+        """The speed-up if each of `load` requests checks guesses with these chances, made at an `extra` cost."""
+        expected = reached = 1.0
+        for chance in chances:
+            reached *= chance
+            expected += reached
+        return expected * self._step(load) / (self._step(load * (1 + len(chances))) + load * extra)
+
+    def best(self, chances: Sequence[float], load: int, per_guess: float = 0.0) -> tuple[float, int]:
+        """The best gain from a start of these guesses, and its length."""
+        gains = [(self.gain(chances[:n], load, n * per_guess), n) for n in LENGTHS if n <= len(chances)]
+        return max([(MIN_GAIN, 0), *gains])
+
+    def _step(self, n_tokens: int) -> float:
+        return math.hypot(1, n_tokens / KNEE) + self.per_token * (n_tokens - 1)
+
+
+class Odds:
+    """How often a guess has been right lately, for each grade of evidence. `bounds` part the grades."""
+
+    def __init__(self, bounds: Sequence[float], priors: Sequence[float]) -> None:
+        self._bounds, self._chances = bounds, list(priors)
+
+    def chance(self, evidence: float) -> float:
+        """That of a guess with this evidence."""
+        return self._chances[bisect_right(self._bounds, evidence)]
+
+    def count(self, evidence: float, right: bool) -> None:
+        """Learns from one guess."""
+        grade = bisect_right(self._bounds, evidence)
+        self._chances[grade] += (right - self._chances[grade]) / 8
+
+
+class Lookup:
+    """Expects what followed the latest tokens before. It learns from every token, whether that was drafted or not."""
+
+    LONGEST = 12  # a match is not compared with others beyond this
+
+    def __init__(self) -> None:
+        self._text = ""  # a character for each token, so that Python's string search does the work
+        self._source = self._length = 0  # the latest `_length` tokens also come just before `_source`
+        self._odds = Odds((2, 3, 4, 6, 10), (0.25, 0.45, 0.6, 0.7, 0.8, 0.9))
+
+    def follow(self, tokens: array[int]) -> None:
+        """Catches up with the request's tokens."""
+        new = "".join([chr(token % 0x110000) for token in tokens[len(self._text) :]])
+        if len(new) > MAX_STEP:
+            self._text, self._length, new = self._text + new[:-1], 0, new[-1]
+        for character in new:
+            right = self._length > 0 and self._text[self._source] == character
+            if self._length:
+                self._odds.count(self._length, right)
+            self._text = text = self._text + character
+            self._source, self._length = (self._source + 1, self._length + 1) if right else (0, 0)
+            while self._length < self.LONGEST and (found := text.rfind(text[-self._length - 1 :], 0, -1)) >= 0:
+                self._source, self._length = found + self._length + 1, self._length + 1
+
+    def chances(self, limit: int) -> list[float]:
+        """For each of the next tokens, the chance that its guess is right if those before it are."""
+        return [self._odds.chance(self._length + i) for i in range(limit if self._length else 0)]
+
+    def guesses(self, tokens: array[int], n: int) -> list[int]:
+        """The next `n`. A match that runs into the present repeats."""
+        return [tokens[self._source + i % (len(tokens) - self._source)] for i in range(n)]
+
+
+class Drafter:
+    """One request's guesses. This one needs no second model."""
+
+    def __init__(self, prices: Prices) -> None:
+        self._prices, self._lookup = prices, Lookup()
+
+    def prepare(self, tokens: array[int], load: int) -> None:
+        """Is told how far the prompt has been evaluated."""
+
+    def guess(self, tokens: array[int], limit: int, load: int) -> list[int]:
+        """Up to `limit` tokens that are likely enough to follow, in a step that has `load` tokens anyway."""
+        if load >= BUSY or (limit := min(limit, MAX_STEP // load - 1)) < 1:
+            return []
+        self._lookup.follow(tokens)
+        gain, n = self._prices.best(self._lookup.chances(limit), load)
+        return self._better_guess(tokens, limit, load, gain) or self._lookup.guesses(tokens, n)
+
+    def release(self) -> None:
+        """Is told that the request has stopped running."""
+
+    def _better_guess(self, tokens: array[int], limit: int, load: int, gain: float) -> list[int]:
+        """A draft from some other source, if one is expected to beat this gain."""
+        return []
