@@ -4,6 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from pyggml.errors import ContextFullError, Error, ModelError, ShapeError
+from pyggml.formats.gguf_file import read_gguf
 from pyggml.graph import ops as _ops
 from pyggml.graph.graph import Graph
 from pyggml.graph.leaves import (
@@ -26,6 +27,13 @@ from pyggml.graph.types import (
     F32,
     I32,
     I64,
+    IQ1_M,
+    IQ1_S,
+    IQ2_S,
+    IQ2_XS,
+    IQ2_XXS,
+    IQ3_S,
+    IQ3_XXS,
     IQ4_NL,
     IQ4_XS,
     MXFP4,
@@ -55,6 +63,13 @@ __all__ = [
     "F32",
     "I32",
     "I64",
+    "IQ1_M",
+    "IQ1_S",
+    "IQ2_S",
+    "IQ2_XS",
+    "IQ2_XXS",
+    "IQ3_S",
+    "IQ3_XXS",
     "IQ4_NL",
     "IQ4_XS",
     "LLM",
@@ -89,6 +104,7 @@ __all__ = [
     "new_tensor_3d",
     "new_tensor_4d",
     "quantize",
+    "read_gguf",
     "row_size",
     "set_name",
     "tensor",
