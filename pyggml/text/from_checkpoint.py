@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, models
+from tokenizers import AddedToken, models, normalizers
 
 from pyggml.errors import ModelError
 from pyggml.formats.settings import Settings, read_small_file
@@ -34,6 +34,8 @@ def from_checkpoint(folder: Path) -> Vocabulary:
             spellings = usual | spellings
         encoder.no_truncation()
         encoder.no_padding()
+        if isinstance(normalizer := encoder.normalizer, normalizers.BertNormalizer):  # here the config wins
+            normalizer.lowercase = config.get("do_lower_case", bool, normalizer.lowercase)
         _add_declared_tokens(encoder, folder, config, spellings)
         ids, added = encoder.get_vocab(), encoder.get_added_tokens_decoder()
         tokens = _tokens(encoder, ids, added, path)
