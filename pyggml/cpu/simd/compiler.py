@@ -1,27 +1,31 @@
-"""Teaches Numba about `Vec` and `inline` functions, and turns a kernel into object code. Only this imports Numba."""
+"""Teaches Numba about `Vec` and `inline` functions, and turns a kernel into object code."""
 
 from __future__ import annotations
 
+import functools
 import inspect
+import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
-import numba
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.imputils import lower_constant
 from numba.core.typing.templates import AbstractTemplate, infer_global
-from numba.extending import lower_builtin, models, register_jitable, register_model, typeof_impl
+from numba.extending import lower_builtin, models, register_model, typeof_impl
 
 from pyggml.cpu.simd import staging
 from pyggml.cpu.simd.floats import LIBM
-from pyggml.cpu.simd.target import FEATURES, target_machine
+from pyggml.cpu.simd.linking import CONTEXT, Unit, linked, translated
 from pyggml.cpu.simd.vector import ELEMENTS, Element, Vec, as_vec
 from pyggml.errors import Error
 from pyggml.graph.types import Type
+
+_numbers = itertools.count()
 
 
 class VecType(types.Type):  # type: ignore[misc]
@@ -70,24 +74,61 @@ def _type_of(result: Any) -> Any:
     return VecType(vec.element, vec.lanes) if vec.lanes > 1 else getattr(types, vec.element.name)
 
 
-def _to_numba(context: Any, result: Any) -> ir.Value:
+def _to_numba(result: Any) -> ir.Value:
     if isinstance(result, tuple | list):
-        return context.make_tuple(staging.builder(), _type_of(result), [_to_numba(context, item) for item in result])
-    return context.get_dummy_value() if result is None else as_vec(result).value
+        return CONTEXT.make_tuple(staging.builder(), _type_of(result), [_to_numba(item) for item in result])
+    return CONTEXT.get_dummy_value() if result is None else as_vec(result).value
 
 
-def _result_type(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
-    """Found by running the function once, into a module that is thrown away."""
-    context = numba.core.registry.cpu_target.target_context
-    signature = ir.FunctionType(ir.VoidType(), [context.get_value_type(type) for type in arguments])
-    trial = ir.Function(ir.Module(), signature, "trial")
-    with staging.emitting_to(ir.IRBuilder(trial.append_basic_block())):
-        return _type_of(function(*map(_to_python, arguments, trial.args)))
+class Instance(NamedTuple):
+    """A function, compiled for one list of argument types. Every kernel of the process that needs it shares it."""
+
+    result: Any  # Numba's type
+    unit: Unit
+    call: Callable[[ir.IRBuilder, Sequence[ir.Value]], ir.Value]
 
 
-def _register(function: Callable[..., Any], *patterns: tuple[Any, ...]) -> None:
+@functools.cache
+def _inline_instance(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Instance:
+    """Runs the function, and keeps the instructions that it leaves as an LLVM function."""
+    name = f"{function.__name__}.{next(_numbers)}"
+    unit = Unit(name)
+    parameters = [CONTEXT.get_value_type(type) for type in arguments]
+    module = unit.create_ir_module(name)
+    code = ir.Function(module, ir.FunctionType(ir.VoidType(), parameters), name)
+    with staging.emitting_to(ir.IRBuilder(code.append_basic_block())):
+        result = function(*map(_to_python, arguments, code.args))
+        value = _to_numba(result)
+        staging.builder().ret(value)
+        result_type = _type_of(result)
+    code.ftype.return_type = code.return_value.type = value.type  # only known now
+    unit.add_ir_module(module)
+
+    def call(builder: ir.IRBuilder, values: Sequence[ir.Value]) -> ir.Value:
+        return builder.call(cgutils.get_or_insert_function(builder.module, code.ftype, name), values)
+
+    return Instance(result_type, unit, call)
+
+
+@functools.cache
+def _helper_instance(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Instance:
+    compiled = translated(function, arguments)
+    result = compiled.signature.return_type
+
+    def call(builder: ir.IRBuilder, values: Sequence[ir.Value]) -> ir.Value:
+        code = CONTEXT.declare_function(builder.module, compiled.fndesc)
+        status, value = CONTEXT.call_conv.call_function(builder, code, result, arguments, values)
+        with builder.if_then(status.is_error):  # if LLVM cannot rule this out, `compile_kernel` finds the name
+            builder.call(
+                cgutils.get_or_insert_function(builder.module, ir.FunctionType(ir.VoidType(), []), "raising"), []
+            )
+        return value
+
+    return Instance(result, compiled.library, call)
+
+
+def _register(function: Callable[..., Any], instance: Callable[..., Instance], *patterns: tuple[Any, ...]) -> None:
     """Lets kernels call `function` on any arguments, or on those whose types match one of the `patterns`."""
-    results: dict[tuple[Any, ...], Any] = {}
 
     class Template(AbstractTemplate):  # type: ignore[misc]
         key = function
@@ -95,17 +136,12 @@ def _register(function: Callable[..., Any], *patterns: tuple[Any, ...]) -> None:
         def generic(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
             if keywords or (patterns and not any(isinstance(type, VecType) for type in arguments)):
                 return None
-            if arguments not in results:
-                results[arguments] = _result_type(function, arguments)
-            return results[arguments](*arguments)
+            return instance(function, arguments).result(*arguments)
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Sequence[ir.Value]) -> ir.Value:
-        attributes = builder.function.attributes
-        attributes.alignstack = 64  # or every vector that is spilled straddles two cache lines
-        if FEATURES:  # Numba generates code too, and would abort on an instruction that it has not detected itself
-            set.add(attributes, f'"target-features"="{FEATURES}"')
-        with staging.emitting_to(builder):
-            return _to_numba(context, function(*map(_to_python, signature.args, values)))
+        callee = instance(function, signature.args)
+        context.add_linking_libs([callee.unit])
+        return callee.call(builder, values)
 
     infer_global(function, types.Function(Template))
     for pattern in patterns or [(types.VarArg(types.Any),)]:
@@ -113,35 +149,30 @@ def _register(function: Callable[..., Any], *patterns: tuple[Any, ...]) -> None:
 
 
 for _name in ("add", "iadd", "sub", "mul", "imul", "truediv", "gt"):
-    _register(getattr(operator, _name), (VecType, VecType), (VecType, types.Number), (types.Number, VecType))
+    _patterns = (VecType, VecType), (VecType, types.Number), (types.Number, VecType)
+    _register(getattr(operator, _name), _inline_instance, *_patterns)
 
 
 def compile_kernel(function: Callable[..., None], symbol: str) -> llvm.ModuleRef:
     """The optimized LLVM module of a kernel: one C function of 64-bit integers, named `symbol`."""
     with global_compiler_lock:
         while staging.new_inlines:
-            _register(staging.new_inlines.pop())
+            _register(staging.new_inlines.pop(), _inline_instance)
         while staging.new_helpers:
-            register_jitable(error_model="numpy", forceinline=True)(staging.new_helpers.pop())
-        signature = types.void(*[types.int64] * len(inspect.signature(function).parameters))
-        compiled = numba.cfunc(signature, error_model="numpy")(function)
-        module = llvm.parse_assembly(compiled.inspect_llvm())
-        for value in (*module.functions, *module.global_variables):
-            if not value.is_declaration:
-                value.linkage = "internal"
-        # Numba compiles `min` and its like for the host's features, so LLVM would leave calls to them in our loops.
-        for builtin in module.functions:
-            if builtin.name.startswith("_ZN5numba") and not builtin.is_declaration:
-                builtin.add_function_attribute("alwaysinline")
-        entry = module.get_function(compiled.native_name)
-        entry.name, entry.linkage = symbol, "external"
-        passes = llvm.create_new_module_pass_manager()
-        passes.add_always_inliner_pass()
-        passes.add_sroa_pass()  # their results came back through memory
-        passes.add_ipsccp_pass()  # finds that the body always succeeds, so that the code to report an error goes
-        passes.add_simplify_cfg_pass()
-        passes.add_global_dead_code_eliminate_pass()
-        passes.run(module, llvm.create_pass_builder(target_machine(), llvm.create_pipeline_tuning_options()))
+            _register(staging.new_helpers.pop(), _helper_instance)
+        n_arguments = len(inspect.signature(function).parameters)
+        body, unit = _helper_instance(function, (types.int64,) * n_arguments), Unit(symbol)
+        entry = ir.Function(
+            unit.create_ir_module(symbol), ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * n_arguments), symbol
+        )
+        entry.attributes.add("nounwind")
+        entry.attributes.alignstack = 64  # or every vector that is spilled straddles two cache lines
+        builder = ir.IRBuilder(entry.append_basic_block())
+        body.call(builder, entry.args)
+        builder.ret_void()
+        unit.add_ir_module(entry.module)
+        unit.add_linking_library(body.unit)
+        module = linked(unit, symbol)
     # Numba's runtime is absent from a process that only loads cached kernels, and a call into it would crash.
     outside = {value.name for value in (*module.functions, *module.global_variables) if value.is_declaration}
     if forbidden := sorted(name for name in outside - LIBM if not name.startswith("llvm.")):

@@ -30,7 +30,7 @@ def inline(function: Function) -> Function:
 def helper(function: Function) -> Function:
     """An ordinary Numba function, with real loops and branches. Like a kernel, it must not allocate or raise.
 
-    If it calls other helpers it must also call an inline function, as that is what gives it the target's features.
+    Both kinds take their arguments by position. A helper's have no defaults.
     """
     new_helpers.append(function)
     return function
