@@ -26,15 +26,14 @@ def main():
     prompt = "Once upon a time" if model.tokenizer.available else [10, 11, 12, 13]
     gg.LLM(model).generate(prompt, max_tokens=4)  # compiles the kernels, packs the weights and starts the threads
 
-    (team,) = threads._idle
-    native_call, spans = team._lead, []
+    native_call, spans = threads.run, []
 
     def timed(*arguments):
         start = time.perf_counter()
         native_call(*arguments)
         spans.append((start, time.perf_counter()))
 
-    team._lead = timed
+    threads.run = timed
     llm = gg.LLM(model)
     for answer in ("first", "second"):
         llm.forget()

@@ -2,27 +2,38 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 
+from pyggml.cpu.interpreter import interpreter
+from pyggml.cpu.kernel_cache import noting_missing
 from pyggml.cpu.kernels.panels import pack
 from pyggml.cpu.lowering import lower
 from pyggml.cpu.plan import Plan
+from pyggml.cpu.precompile import precompile
 from pyggml.cpu.program import Program
-from pyggml.graph.storage import ALIGNMENT, HUGE_PAGE, Arena, Bytes, Storage, allocate, packing_watchers
+from pyggml.graph.forking import at_fork
+from pyggml.graph.storage import ALIGNMENT, HUGE_PAGE, Arena, Bytes, Storage, allocate
 from pyggml.graph.tensor import Tensor, raw_tensor
+from pyggml.progress import byte_progress
 
 PACKING_BATCHES = 32  # a batch is in memory twice, so loading takes about 3% more than the weights
 
 _packing = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_packing._at_fork_reinit)  # type: ignore[attr-defined]
+at_fork(after_in_child=_packing._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 def compile_graph(nodes: Sequence[Tensor], outputs: Sequence[Tensor], arena: Arena, n_threads: int) -> Program:
     """Plans the nodes, and packs the constant weights that no earlier plan has packed."""
-    plan = lower(nodes, outputs, n_threads)
+    with noting_missing() as missing:
+        plan = lower(nodes, outputs, n_threads)
+        if missing:  # then so may be the other kernels that the first run needs
+            interpreter()
+            for weights, panels in plan.to_pack.values():
+                pack(plan, weights, panels)
+    if missing:
+        precompile(missing, n_threads)
+        plan = lower(nodes, outputs, n_threads)
     if plan.to_pack:
         with _packing:
             _pack_weights(plan)
@@ -45,14 +56,11 @@ def _pack_weights(plan: Plan) -> None:
     for storage, start in starts.items():
         panels = plan.to_pack[storage][1]
         panels.storage = _holding(block[start : start + panels.nbytes])
-    done, total = 0, sum(storage.size for storage in starts)
-    try:
+    total = sum(storage.size for storage in starts)
+    with byte_progress("loading weights", total) as advance:
         for batch in _batches(starts, total // PACKING_BATCHES):
-            _report(done, total)
             _pack_together({storage: plan.to_pack[storage] for storage in batch}, plan.n_threads)
-            done += sum(storage.size for storage in batch)
-    finally:
-        _report(total, total)
+            advance(sum(storage.size for storage in batch))
 
 
 def _batches(storages: Iterable[Storage], limit: int) -> Iterator[list[Storage]]:
@@ -79,11 +87,6 @@ def _pack_together(batch: dict[Storage, tuple[Tensor, Tensor]], n_threads: int) 
     Program(packing, (), Arena()).run()
     for storage, (_, panels) in batch.items():
         storage.packed = panels.storage
-
-
-def _report(done: int, total: int) -> None:
-    for watcher in list(packing_watchers):
-        watcher(done, total)
 
 
 def _holding(memory: Bytes) -> Storage:

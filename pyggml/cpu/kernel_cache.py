@@ -3,32 +3,41 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
+import gc
 import hashlib
 import importlib.metadata
 import logging
 import os
 import re
-import threading
-import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import ParamSpec, cast
+from typing import NamedTuple, ParamSpec, cast
 
 import llvmlite
 import llvmlite.binding as llvm
 import platformdirs
 
+from pyggml.atomic import replacing
 from pyggml.cpu.kernel_sources import version_of
 from pyggml.cpu.simd.target import TARGET, TRIPLE, target_machine
+from pyggml.graph.forking import no_fork
 
 Variant = ParamSpec("Variant")
 Body = Callable[..., None]
 
 _DIGEST_SIZE = hashlib.sha256().digest_size
-_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):  # a child must not inherit a compilation that is half done
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+class Wanted(NamedTuple):
+    """A kernel that is not in the cache."""
+
+    kernel: Callable[..., int]
+    variant: tuple[object, ...]
+
+
+_missing: contextvars.ContextVar[set[Wanted] | None] = contextvars.ContextVar("missing", default=None)
 
 
 def kernel(define: Callable[Variant, Body]) -> Callable[Variant, int]:
@@ -36,20 +45,41 @@ def kernel(define: Callable[Variant, Body]) -> Callable[Variant, int]:
 
     The arguments' `repr` names the file in the cache.
     """
+    loaded: dict[tuple[object, ...], int] = {}
 
-    @functools.cache
     @functools.wraps(define)
     def address(*variant: object) -> int:
+        if variant in loaded:
+            return loaded[variant]
+        missing, wanted = _missing.get(), Wanted(address, variant)
+        if missing and wanted in missing:
+            return 0
         symbol = "_".join(re.findall(r"\w+", f"pyggml {define.__name__} {variant}"))
-        with _lock:
+        file = cache_folder() / f"{symbol}-{version_of(define.__module__, variant)}"
+        with no_fork:
             if not _engine().get_function_address(symbol):
-                file = cache_folder() / f"{symbol}-{version_of(define.__module__, variant)}"
-                code = _stored(file) or _compiled(cast(Callable[..., Body], define)(*variant), symbol, file)
+                code = _stored(file)
+                if code is None and missing is not None:
+                    _announce()
+                    missing.add(wanted)
+                    return 0
+                code = code or _compiled(cast(Callable[..., Body], define)(*variant), symbol, file)
                 _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
                 _engine().finalize_object()
-            return int(_engine().get_function_address(symbol))
+            return loaded.setdefault(variant, _engine().get_function_address(symbol))
 
     return cast(Callable[Variant, int], address)
+
+
+@contextlib.contextmanager
+def noting_missing() -> Iterator[set[Wanted]]:
+    """Within this, a kernel that would have to compile is only added to the set, and its address is 0."""
+    missing: set[Wanted] = set()
+    token = _missing.set(missing)
+    try:
+        yield missing
+    finally:
+        _missing.reset(token)
 
 
 @functools.cache
@@ -88,12 +118,17 @@ def _announce() -> None:
 
 def _compiled(body: Body, symbol: str, file: Path) -> bytes:
     _announce()
-    from pyggml.cpu.simd.compiler import compile_kernel
+    was_collecting = gc.isenabled()
+    gc.disable()  # Numba makes millions of objects, and looking through them again and again takes a tenth of the time
+    try:
+        from pyggml.cpu.simd.compiler import compile_kernel
 
-    code: bytes = target_machine().emit_object(compile_kernel(body, symbol))
+        code: bytes = target_machine().emit_object(compile_kernel(body, symbol))
+    finally:
+        if was_collecting:
+            gc.enable()
     with contextlib.suppress(OSError):  # without a cache that we can write to, the next process compiles again
-        cache_folder().mkdir(parents=True, exist_ok=True)
-        draft = cache_folder() / f"{uuid.uuid4()}.tmp"
-        draft.write_bytes(_checksum(file, code) + code)
-        draft.replace(file)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(file) as draft:
+            draft.write_bytes(_checksum(file, code) + code)
     return code

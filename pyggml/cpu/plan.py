@@ -22,7 +22,7 @@ MAX_TASK_NS = 100_000  # long steps have more, since the other threads wait for 
 MAX_TASKS = 1 << 16  # keeps the kernels' arithmetic on task numbers inside 64 bits
 
 
-class Step(NamedTuple):
+class KernelStep(NamedTuple):
     """One kernel, called once for each task."""
 
     node: Tensor  # what it is part of
@@ -41,7 +41,7 @@ class Plan:
 
     def __init__(self, nodes: Sequence[Tensor], n_threads: int) -> None:
         self.n_threads = n_threads
-        self.steps: list[Step] = []
+        self.steps: list[KernelStep] = []
         self.to_pack: dict[Storage, tuple[Tensor, Tensor]] = {}  # constant weights, and the leaves for their panels
         # A kernel stops the run by writing a number of `failure` here, with the value for its message after it.
         self.status = tensor(np.zeros(2, np.int64))
@@ -62,7 +62,7 @@ class Plan:
     ) -> None:
         """Appends a step."""
         if n_tasks:
-            self.steps.append(Step(self.node, kernel, arguments, n_tasks, nanoseconds, scratch, weights))
+            self.steps.append(KernelStep(self.node, kernel, arguments, n_tasks, nanoseconds, scratch, weights))
 
     def add_split(
         self, kernel: int, arguments: tuple[Any, ...], count: int, nanoseconds: float, *, scratch: int = 0

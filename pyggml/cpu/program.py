@@ -12,9 +12,9 @@ import numpy as np
 
 from pyggml.cpu import threads
 from pyggml.cpu.arguments import field_types
-from pyggml.cpu.interpreter import NODE, address_of, ffi
-from pyggml.cpu.plan import Memory, Plan, Step
-from pyggml.cpu.schedule import lay_out, levels_of
+from pyggml.cpu.interpreter import LEVEL_SIZE, NODE, TAIL_SIZE, address_of, ffi
+from pyggml.cpu.plan import KernelStep, Memory, Plan
+from pyggml.cpu.schedule import is_serial, lay_out, levels_of
 from pyggml.errors import Error
 from pyggml.graph.storage import Arena, Bytes, address
 from pyggml.graph.tensor import Tensor
@@ -23,6 +23,7 @@ PAUSE_NS = 50e6  # a run comes back to Python about this often, so that Ctrl-C w
 
 _MAX_WORKING_THREADS = 4 * (os.cpu_count() or 1)  # more could only stand in each other's way
 _PAGE = 4096
+_LEVEL_SIZE, _TAIL_SIZE = LEVEL_SIZE // 8, TAIL_SIZE // 8  # places in a row
 _FLOAT, _WORD = struct.Struct("d"), struct.Struct("q")
 
 
@@ -36,8 +37,8 @@ class Program:
         widest = max((sum(step.n_tasks for step in level) for level in self.levels), default=1)
         self._n_threads = min(plan.n_threads, widest, _MAX_WORKING_THREADS)
         self._scratch = _whole_pages(size)
-        self._scratch_size = _whole_pages(max((step.scratch for step in plan.steps), default=0))
-        self.arena_size = self._scratch + self._n_threads * self._scratch_size
+        self.scratch_size = _whole_pages(max((step.scratch for step in plan.steps), default=0))
+        self.arena_size = self._scratch + self._n_threads * self.scratch_size
         self._arena = arena
         self._encoded_for = 0  # the arena's address, as it is in the arguments now
         self._status = plan.status.memory.data.cast("q")
@@ -87,33 +88,39 @@ class Program:
         in_arena: list[int] = []  # the words that are addresses in the arena, which may move
         rows: list[list[int]] = []
         pauses, n_tasks, nanoseconds = [0], 0, 0.0
+        head = 0  # the first row of the latest level that has not become a tail
         calls: list[list[Callable[[Memory], None]]] = [[]]  # the Python steps that follow each stretch
         for level, ahead in zip(self.levels, _next_weights(self.levels), strict=True):
             if calls[-1] or nanoseconds > PAUSE_NS * self._n_threads:
                 pauses.append(len(rows))
                 calls.append([])
                 nanoseconds = 0.0
-            calls[-1] += [step.kernel for step in level if callable(step.kernel)]
+            start = len(rows)
             for step in level:
                 if callable(step.kernel):
+                    calls[-1].append(step.kernel)
                     continue
-                rows.append([step.kernel, 8 * len(words), n_tasks, len(level) - len(calls[-1]), *ahead])
+                rows.append([step.kernel, 8 * len(words), n_tasks, 0, 0, *ahead])
                 self._encode_arguments(step, words, in_arena)
                 n_tasks += step.n_tasks
                 nanoseconds += step.nanoseconds
+            if start > pauses[-1] and is_serial(level):
+                rows[head][_TAIL_SIZE] += len(rows) - start
+            elif len(rows) > start:
+                head, rows[start][_LEVEL_SIZE] = start, len(rows) - start
         self._words = np.array(words, np.int64)
         self._in_arena = np.array(in_arena, np.intp)
         self._arena_offsets = self._words[self._in_arena]
         first_word = address(self._words)
         for row in rows:
             row[1] += first_word
-        self._table: Any = ffi.new("node[]", [*rows, [0, 0, n_tasks]])
-        bounds = [address_of(self._table) + NODE * row for row in (*pauses, len(rows))]
-        settings = self._n_threads, 0, self._scratch_size, address(self.plan.status.memory)
+        self.table: Any = ffi.new("node[]", [*rows, [0, 0, n_tasks]])
+        bounds = [address_of(self.table) + NODE * row for row in (*pauses, len(rows))]
+        settings = self._n_threads, 0, self.scratch_size, address(self.plan.status.memory)
         self._jobs: list[Any] = [ffi.new("job *", [*nodes, *settings]) for nodes in itertools.pairwise(bounds)]
         self._stretches = list(zip(map(address_of, self._jobs), calls, strict=True))
 
-    def _encode_arguments(self, step: Step, words: list[int], in_arena: list[int]) -> None:
+    def _encode_arguments(self, step: KernelStep, words: list[int], in_arena: list[int]) -> None:
         for kind, value in zip(field_types(type(step.arguments)).values(), step.arguments, strict=True):
             if kind is Tensor:
                 base = value.base or value
@@ -126,7 +133,7 @@ class Program:
                 words.append(_WORD.unpack(_FLOAT.pack(value))[0] if kind is float else value)
 
 
-def _next_weights(levels: list[list[Step]]) -> list[tuple[int, int]]:
+def _next_weights(levels: list[list[KernelStep]]) -> list[tuple[int, int]]:
     """For each level, the address and size of the next weights after it. Those of one level were packed in a row."""
     ahead = [(0, 0)]
     for level in reversed(levels[1:]):

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from pyggml.cpu.arguments import Written
-from pyggml.cpu.plan import Plan, Step
+from pyggml.cpu.plan import MIN_TASK_NS, KernelStep, Plan
 from pyggml.graph.storage import ALIGNMENT
 from pyggml.graph.tensor import Tensor
 
@@ -19,13 +19,15 @@ MAX_OVERTAKE = 8
 @functools.cache
 def tensor_fields(declaration: type) -> list[tuple[int, bool]]:
     """The index of each tensor among a kernel's arguments, and whether the kernel writes to it."""
-    fields = enumerate(typing.get_type_hints(declaration, include_extras=True).items())
-    return [(i, kind is Written or name.startswith("out")) for i, (name, kind) in fields if kind in (Tensor, Written)]
+    fields = enumerate(typing.get_type_hints(declaration, include_extras=True).values())
+    tensors = [(index, kind == Written) for index, kind in fields if kind in (Tensor, Written)]
+    assert any(writes for _, writes in tensors), f"{declaration.__name__} declares no field as Written"
+    return tensors
 
 
-def levels_of(plan: Plan) -> list[list[Step]]:
+def levels_of(plan: Plan) -> list[list[KernelStep]]:
     """Groups the steps into levels. None writes what another of its level reads or writes, so they run at once."""
-    levels: list[list[Step]] = []
+    levels: list[list[KernelStep]] = []
     written: dict[Tensor, int] = {}  # for each region, the first level that comes after its writes so far
     touched: dict[Tensor, int] = {}  # and after its reads too
     floors = [0] * MAX_OVERTAKE
@@ -44,7 +46,14 @@ def levels_of(plan: Plan) -> list[list[Step]]:
     return levels
 
 
-def lay_out(levels: list[list[Step]], outputs: Iterable[Tensor]) -> tuple[dict[Tensor, int], int]:
+def is_serial(level: list[KernelStep]) -> bool:
+    """Whether one thread would be done with the level before several could share it out."""
+    if len(level) == 1:
+        return level[0].n_tasks == 1
+    return all(step.n_tasks == 1 for step in level) and sum(step.nanoseconds for step in level) < 2 * MIN_TASK_NS
+
+
+def lay_out(levels: list[list[KernelStep]], outputs: Iterable[Tensor]) -> tuple[dict[Tensor, int], int]:
     """Each intermediate's offset in the arena, and the arena's size. Those that are never alive together may share."""
     first_use: dict[Tensor, int] = {}
     last_use: dict[Tensor, int] = {}

@@ -3,36 +3,40 @@
 from __future__ import annotations
 
 import atexit
-import os
+import contextlib
 import sys
 import threading
 from typing import Any
 
-from pyggml.cpu.interpreter import address_of, ffi, leader, worker
+from pyggml.cpu.interpreter import address_of, ffi, interpreter
 from pyggml.cpu.simd import CACHE_LINE
+from pyggml.graph.forking import at_fork
 from pyggml.graph.graph import MAX_THREADS
 from pyggml.graph.storage import address, allocate
 
-_system: Any
 ffi.cdef("int sched_yield(void); int usleep(unsigned); int SwitchToThread(void); void Sleep(unsigned);")
-if sys.platform == "win32":
-    _system = ffi.dlopen("kernel32")
-    _YIELD_CPU, _SLEEP, _SLEEP_TIME = _system.SwitchToThread, _system.Sleep, 1
-else:
-    _system = ffi.dlopen(None)
-    _YIELD_CPU, _SLEEP, _SLEEP_TIME = _system.sched_yield, _system.usleep, 50
+_system = ffi.dlopen("kernel32" if sys.platform == "win32" else None)
+
+
+def ways_to_wait(platform: str, system: Any) -> tuple[Any, Any, int]:
+    """The C functions that offer the core to another thread and that sleep briefly, and the latter's argument."""
+    if platform == "win32":  # any Sleep but 0 lasts until a clock tick, up to 15.6 ms, and the run would wait for it
+        return system.SwitchToThread, system.Sleep, 0
+    return system.sched_yield, system.usleep, 50
 
 
 class Team:
     """Workers, and the struct through which they meet the calling thread."""
 
     def __init__(self) -> None:
-        self._memory = allocate(ffi.sizeof("team") + MAX_THREADS * CACHE_LINE)
+        self._memory = allocate(ffi.sizeof("team") + 2 * MAX_THREADS * CACHE_LINE)
         self._address = address(self._memory)
         shared: Any = ffi.cast("team *", self._address)
-        shared.cursors, shared.sleep_time = self._address + ffi.sizeof("team"), _SLEEP_TIME
-        shared.yield_cpu, shared.sleep = address_of(_YIELD_CPU), address_of(_SLEEP)
-        self._lead: Any = ffi.cast("void (*)(int64_t, int64_t)", leader())  # cffi releases the GIL for the call
+        shared.cursors = self._address + ffi.sizeof("team")
+        shared.counters = shared.cursors + MAX_THREADS * CACHE_LINE
+        yield_cpu, sleep, shared.sleep_time = ways_to_wait(sys.platform, _system)
+        shared.yield_cpu, shared.sleep = address_of(yield_cpu), address_of(sleep)
+        self._interpret: Any = ffi.cast("void (*)(int64_t, int64_t, int64_t)", interpreter())  # it releases the GIL
         self._bells: list[threading.Lock] = []  # a worker sleeps on its own, until it is released
         self._workers: list[threading.Thread] = []
         self._dismissed = False
@@ -42,7 +46,7 @@ class Team:
         while len(self._bells) < n_threads - 1:
             self._hire()
         self._ring(n_threads - 1)
-        self._lead(self._address, job)
+        self._interpret(self._address, 0, job)
 
     def dismiss(self) -> None:
         """Ends the workers."""
@@ -57,13 +61,12 @@ class Team:
                 bell.release()
 
     def _hire(self) -> None:
-        work: Any = ffi.cast("void (*)(int64_t, int64_t)", worker())
         bell, index = threading.Lock(), len(self._bells) + 1
         bell.acquire()
 
         def serve() -> None:
             while not self._dismissed and bell.acquire() and not self._dismissed:
-                work(self._address, index)
+                self._interpret(self._address, index, 0)
 
         thread = threading.Thread(target=serve, name=f"pyggml-{index}", daemon=True)
         self._bells.append(bell)  # first, so that no Ctrl-C can make two workers share an index and its scratch
@@ -88,9 +91,10 @@ def run(job: int, n_threads: int) -> None:
 
 @atexit.register
 def _dismiss_idle_teams() -> None:
-    while _idle:
-        _idle.pop().dismiss()
+    with contextlib.suppress(IndexError):  # another thread may take the last one at any moment
+        while True:
+            _idle.pop().dismiss()
 
 
-if hasattr(os, "register_at_fork"):  # threads do not survive a fork, and Python warns of any that are running
-    os.register_at_fork(before=_dismiss_idle_teams, after_in_child=_idle.clear)
+# Threads do not survive a fork, and Python warns of any that are running.
+at_fork(before=_dismiss_idle_teams, after_in_child=_idle.clear)

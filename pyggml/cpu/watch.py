@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import cffi
 import numpy as np
 
-from pyggml.cpu.arguments import arguments, at
+from pyggml.cpu.arguments import Written, arguments, at
 from pyggml.cpu.compile import compile_graph
 from pyggml.cpu.kernel_cache import Body, kernel
 from pyggml.cpu.kernels.custom import operands
-from pyggml.cpu.plan import Memory, Step, table
+from pyggml.cpu.plan import KernelStep, Memory, table
 from pyggml.cpu.program import Program
 from pyggml.cpu.simd import call_address
 from pyggml.errors import Error
@@ -30,7 +30,7 @@ _TIME_UTC = 1
 
 class Stamp(NamedTuple):
     clock: int  # C's timespec_get
-    out: Tensor  # I64 [2]: seconds and nanoseconds
+    out: Written  # I64 [2]: seconds and nanoseconds
 
 
 @kernel
@@ -61,7 +61,9 @@ def timed(
     groups = [(node, list(steps)) for node, steps in itertools.groupby(plan.steps, lambda step: step.node)]
     times = np.zeros((len(groups) + 1, 2), np.int64)
     stamps = table(times)
-    ticks = [Step(stamps, stamp(), Stamp(_clock(), stamps.view_1d(2, 16 * i)), 1, 0, 0) for i in range(len(times))]
+    ticks = [
+        KernelStep(stamps, stamp(), Stamp(_clock(), stamps.view_1d(2, 16 * i)), 1, 0, 0) for i in range(len(times))
+    ]
     plan.steps = ticks[:1]
     for (_, steps), tick in zip(groups, ticks[1:], strict=True):
         plan.steps += [*steps, tick]

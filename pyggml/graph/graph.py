@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import threading
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from numpy.typing import NDArray
 from pyggml.errors import Error
 from pyggml.graph import printing
 from pyggml.graph.cores import default_threads
+from pyggml.graph.forking import at_fork, is_abandoned, no_fork
 from pyggml.graph.order import depth_first
 from pyggml.graph.profile import Profile
 from pyggml.graph.storage import Arena, Bytes, Storage
@@ -29,6 +32,23 @@ MAX_THREADS = 1024
 _alive: weakref.WeakValueDictionary[int, Graph] = weakref.WeakValueDictionary()
 
 
+def _free_abandoned_graphs() -> None:
+    """A graph that another thread was running at a fork has no results in the child, but can run again."""
+    for graph in _alive.values():
+        if is_abandoned(graph._lock):
+            graph._lock = threading.RLock()
+
+
+at_fork(after_in_child=_free_abandoned_graphs)
+
+
+@functools.cache
+def _compiler() -> Callable[..., Program]:
+    with no_fork:
+        from pyggml.cpu.compile import compile_graph
+    return compile_graph
+
+
 def is_in_a_graph(tensor: Tensor) -> bool:
     """Whether a graph that still exists has this node."""
     return any((graph := reference()) and tensor in graph._seen for reference in _alive.valuerefs())
@@ -41,6 +61,7 @@ class Graph:
         self.nodes: list[Tensor] = []
         self.outputs: list[Tensor] = []
         self._seen: set[Tensor] = set()
+        self._outputs: set[Tensor] = set()
         self._arena = _arena or Arena()  # a context's graphs take turns on one
         self._program: Program | None = None
         self._last_run: Program | None = None  # that one, or a copy with probes in it
@@ -54,6 +75,7 @@ class Graph:
         with self._lock:
             self.nodes += depth_first(outputs, self._seen)
             self.outputs += outputs
+            self._outputs.update(outputs)
             self._program = self._last_run = None
         return self
 
@@ -97,15 +119,13 @@ class Graph:
     def _planned(self, n_threads: int | None) -> Program:
         n_threads = _thread_count(n_threads)
         if self._program is None or self._program.plan.n_threads != n_threads:
-            from pyggml.cpu.compile import compile_graph
-
-            self._program = compile_graph(self.nodes, self.outputs, self._arena, n_threads)
+            self._program = _compiler()(self.nodes, self.outputs, self._arena, n_threads)
         return self._program
 
     def memory(self, output: Tensor) -> Bytes:
         """The bytes of an output's last result, in place: the next run on this arena overwrites them."""
         check_types("Graph", TYPES, output)
-        if output not in self.outputs:
+        if output not in self._outputs:
             raise KeyError(f"{describe(output)} is not an output of this graph; add it with expand")
         if self._last_run is None or not self._last_run.has_results:
             raise Error(f"{describe(output)} has no result at present; call compute first")

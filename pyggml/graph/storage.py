@@ -16,10 +16,6 @@ Bytes = NDArray[np.uint8]
 ALIGNMENT = 64  # a cache line, and the widest vector
 HUGE_PAGE = 2 << 20
 
-# For progress bars. While a graph's weights are packed, each is called with the bytes that are done and with their
-# total: first with 0, and last with the total, even after an error.
-packing_watchers: list[Callable[[int, int], object]] = []
-
 
 def allocate(size: int, *, huge_pages: bool = False) -> Bytes:
     """Zeroed, aligned bytes. Large blocks take memory only as their pages are written."""

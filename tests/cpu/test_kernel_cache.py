@@ -11,6 +11,7 @@ from pyggml.cpu.kernel_cache import cache_folder
 from pyggml.cpu.kernel_sources import modules_of
 from pyggml.cpu.simd import store
 from pyggml.cpu.simd.compiler import compile_kernel
+from pyggml.graph.cores import default_threads
 
 SCRIPT = """
 import sys, pyggml as gg
@@ -32,6 +33,22 @@ def output(*arguments, **variables):
 def test_processes_may_compile_at_once_and_the_next_needs_no_numba(tmp_path):
     assert {process.communicate()[0] for process in [start(tmp_path) for _ in range(3)]} <= {COMPILED, LOADED}
     assert output(tmp_path) == LOADED
+
+
+@pytest.mark.skipif(default_threads() < 2, reason="one core compiles alone")
+def test_many_kernels_are_compiled_by_several_processes(tmp_path):
+    script = (
+        "import pyggml as gg, pyggml.cpu.simd.compiler as c\n"
+        "here, compile = [], c.compile_kernel\n"
+        "def slowly(body, symbol):\n"
+        "    while not any(gg.cpu.kernel_cache.cache_folder().glob('pyggml_*')): __import__('time').sleep(0.05)\n"
+        "    here.append(symbol)\n"
+        "    return compile(body, symbol)\n"
+        "c.compile_kernel = slowly\n"
+        "print(gg.sqrt(gg.sqr(gg.abs(gg.neg(gg.relu(gg.tensor([3.0])))))).numpy(), len(here) < 6)"
+    )
+    assert start(tmp_path, script).communicate(timeout=120) == ("[3.] True\n", "")
+    assert len(list(tmp_path.glob("*/*"))) == 6
 
 
 def test_a_damaged_cache_costs_only_a_recompile(tmp_path):

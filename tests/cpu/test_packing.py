@@ -1,5 +1,6 @@
 """Constant weights are copied into panels once, many at a time."""
 
+import contextlib
 import weakref
 
 import numpy as np
@@ -19,7 +20,7 @@ def products(on_read):
     return sum((gg.mul_mat(w, x) for w in weights[1:]), gg.mul_mat(weights[0], x)), arrays.sum((0, 2))
 
 
-def test_a_few_weights_at_a_time_are_in_memory_twice_and_watchers_follow(monkeypatch):
+def test_a_few_weights_at_a_time_are_in_memory_twice_and_progress_is_shown(monkeypatch):
     alive, most, reports = weakref.WeakValueDictionary(), [], []
 
     def on_read(array):
@@ -27,16 +28,16 @@ def test_a_few_weights_at_a_time_are_in_memory_twice_and_watchers_follow(monkeyp
         most.append(len(alive))
         return array
 
-    monkeypatch.setattr(compile, "packing_watchers", [lambda *report: reports.append(report)])
+    monkeypatch.setattr(compile, "byte_progress", lambda *_: contextlib.nullcontext(reports.append))
     result, want = products(on_read)
     for _ in range(2):
         np.testing.assert_allclose(result.numpy(), want, atol=1e-4)
     assert (len(most), max(most)) == (N_WEIGHTS, 4)
-    assert reports == [(done, 256 * N_WEIGHTS) for done in range(0, 256 * N_WEIGHTS + 1, 1024)]
+    assert reports == [4 * 256] * (N_WEIGHTS // 4)
 
 
-def test_packing_that_fails_ends_the_progress_and_can_be_tried_again(monkeypatch):
-    reads, reports = [], []
+def test_packing_that_fails_can_be_tried_again():
+    reads = []
 
     def on_read(array):
         reads.append(array)
@@ -44,9 +45,7 @@ def test_packing_that_fails_ends_the_progress_and_can_be_tried_again(monkeypatch
             raise OSError("the disk went away")
         return array
 
-    monkeypatch.setattr(compile, "packing_watchers", [lambda *report: reports.append(report)])
     result, want = products(on_read)
     with pytest.raises(OSError, match="went away"):
         result.numpy()
-    assert reports[-1] == (256 * N_WEIGHTS,) * 2
     np.testing.assert_allclose(result.numpy(), want, atol=1e-4)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
+from collections.abc import Callable
 from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from numba.core.dispatcher import Dispatcher
 from numba.extending import intrinsic
 
 from pyggml.errors import Error
+from pyggml.graph.forking import no_fork
 
 _WORD = np.dtype(np.int64)
 _KEPT_OPTIONS = ("fastmath", "error_model")  # not `parallel`, whose threads abort when ours call it at the same time
@@ -87,7 +89,16 @@ def _reader(stride: int, dtypes: tuple[np.dtype[Any], ...]) -> Any:
     return numba.njit(lambda address: (_array_at(address, dtype),) + rest(address + stride))  # noqa: RUF005
 
 
+def _without_forks(function: Callable[..., NumbaKernel]) -> Callable[..., NumbaKernel]:
+    def guarded(*arguments: Any) -> NumbaKernel:
+        with no_fork:
+            return function(*arguments)
+
+    return guarded
+
+
 @functools.lru_cache(maxsize=256)
+@_without_forks
 def numba_kernel(
     function: Any, stride: int, dtypes: tuple[np.dtype[Any], ...], userdata: np.dtype[Any] | None
 ) -> NumbaKernel:
