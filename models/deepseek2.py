@@ -1,4 +1,4 @@
-"""DeepSeek V2, V2-Lite and V3: multi-head latent attention (MLA), and routed and shared experts.
+"""DeepSeek V2, V2-Lite and V3, and GLM 4.7 Flash: multi-head latent attention (MLA), and routed and shared experts.
 
 Every head's keys and values are linear in one small latent vector, so only that is cached, followed by a short key
 that carries the position. The keys' matrix is moved onto the queries and the values' matrix onto the result. All heads
@@ -7,17 +7,28 @@ then attend to the one cached row, whose start is also the value: there is no V 
 
 import dataclasses
 import math
+from typing import Any
+
+import numpy as np
 
 import pyggml as gg
 from pyggml import Tensor, nn
 
+from . import llama, register
+
+SOFTMAX, SIGMOID = 1, 2  # GGUF's numbers for the router's function
+
 
 def cut(x: Tensor, n: int) -> tuple[Tensor, Tensor]:
     """Views of the first `n` values of each head, and of the rest."""
-    (length, n_head, n_tokens, _), (element, head, token, _) = x.ne, x.nb
-    return x.view_3d(n, n_head, n_tokens, head, token), x.view_3d(
-        length - n, n_head, n_tokens, head, token, n * element
-    )
+    return x[..., :n], x[..., n:]
+
+
+def latent_norm(weights: nn.Weights, name: str, n: int) -> nn.RMSNorm:
+    """In transformers these norms do not follow the model's epsilon."""
+    norm = nn.RMSNorm(weights, name, n)
+    norm.eps = 1e-6
+    return norm
 
 
 def each_head(matrices: Tensor, x: Tensor) -> Tensor:
@@ -43,11 +54,11 @@ class LatentAttention:
             q_rank = weights.size("attention.q_lora_rank")
             self.attn_q = [
                 nn.Linear(weights, "attn_q_a", n_embd, q_rank),
-                nn.RMSNorm(weights, "attn_q_a_norm", q_rank),
+                latent_norm(weights, "attn_q_a_norm", q_rank),
                 nn.Linear(weights, "attn_q_b", q_rank, head_dim * n_head),
             ]
         self.attn_kv_a_mqa = nn.Linear(weights, "attn_kv_a_mqa", n_embd, rank + self.rope.n_dims)
-        self.attn_kv_a_norm = nn.RMSNorm(weights, "attn_kv_a_norm", rank)
+        self.attn_kv_a_norm = latent_norm(weights, "attn_kv_a_norm", rank)
         self.attn_k_b = weights.tensor("attn_k_b.weight", self.n_plain, rank, n_head)
         self.attn_v_b = weights.tensor("attn_v_b.weight", rank, v_dim, n_head)
         self.attn_output = nn.Linear(weights, "attn_output", v_dim * n_head, n_embd)
@@ -82,35 +93,30 @@ class LatentAttention:
         q, k = step.tap("Qcur", q, i), step.tap("Kcur", k, i)
         latents = nn.attention(q, k, None, step.cache[i], scale=self.scale, wanted_only=True)
         heads = each_head(self.attn_v_b, nn.split_heads(latents, self.n_head))  # [v_dim, n_head, n_tokens]
-        return self.attn_output(gg.cont_2d(heads, heads.ne[0] * self.n_head, heads.ne[2]))
+        heads = step.tap("attn_heads", heads.cont(), i)
+        return self.attn_output(heads.reshape(heads.ne[0] * self.n_head, heads.ne[2]))
 
 
-class Block:
+class Block(nn.Block):
     """Latent attention, then a plain feed-forward layer in the first few blocks and experts in the rest."""
 
     def __init__(self, weights: nn.Weights, index: int) -> None:
-        self.index, n_embd = index, weights.size("embedding_length")
-        self.attn_norm = nn.RMSNorm(weights, "attn_norm", n_embd)
-        self.attention = LatentAttention(weights, index, n_embd)
-        self.layout = self.attention.layout
-        self.ffn_norm = nn.RMSNorm(weights, "ffn_norm", n_embd)
-        self.ffn: nn.FeedForward | nn.Experts
+        n_embd = weights.size("embedding_length")
+        ffn: nn.FeedForward | nn.Experts
         self.shared_experts = None
-        if index < weights.setting("leading_dense_block_count", int, 0):
-            self.ffn = nn.FeedForward(weights, n_embd, weights.size("feed_forward_length"))
+        if "ffn_up.weight" in weights:
+            ffn = nn.FeedForward(weights, n_embd, weights.size("feed_forward_length"))
         else:
             n_hidden = weights.size("expert_feed_forward_length")
-            self.ffn = nn.Experts(weights, n_embd, n_hidden)
+            ffn = nn.Experts(weights, n_embd, n_hidden)
             if n_shared := weights.setting("expert_shared_count", int, 0):
                 self.shared_experts = nn.FeedForward(weights, n_embd, n_hidden * n_shared, suffix="_shexp")
+        super().__init__(weights, index, LatentAttention(weights, index, n_embd), ffn)
 
-    def __call__(self, x: Tensor, step: nn.Step) -> Tensor:
-        i = self.index
-        h = step.tap("attn_norm", self.attn_norm(x), i)
-        x = step.tap("ffn_inp", step.wanted_rows(x, i) + step.tap("attn_out", self.attention(h, step), i), i)
-        h = step.tap("ffn_norm", self.ffn_norm(x), i)
-        y = self.ffn(h) if self.shared_experts is None else self.ffn(h) + self.shared_experts(h)
-        return x + step.tap("ffn_out", y, i)
+    def feed_forward(self, x: Tensor, step: nn.Step) -> Tensor:
+        h = step.tap("ffn_norm", self.ffn_norm(x), self.index)
+        y = nn.apply(self.ffn, h, step)
+        return step.tap("ffn_out", y + nn.apply(self.shared_experts, h, step) if self.shared_experts else y, self.index)
 
 
 class DeepSeek2(nn.Transformer):
@@ -118,3 +124,133 @@ class DeepSeek2(nn.Transformer):
 
     def block(self, weights: nn.Weights, index: int) -> Block:
         return Block(weights, index)
+
+    @classmethod
+    def assumed_by_llama_cpp(cls, keys: dict[str, Any]) -> dict[str, Any]:
+        return super().assumed_by_llama_cpp(keys) | {"rope.scaling.attn_factor": 1.0}
+
+
+class Checkpoint(nn.Checkpoint):
+    """DeepSeek V2."""
+
+    defaults = llama.Checkpoint.defaults | dict(
+        vocab_size=102400, kv_lora_rank=512, q_lora_rank=1536, qk_nope_head_dim=128, qk_rope_head_dim=64,
+        v_head_dim=128, first_k_dense_replace=0, n_routed_experts=64, n_shared_experts=2, moe_intermediate_size=1407,
+        routed_scaling_factor=1,
+    )  # fmt: skip
+
+    def keys(self) -> dict[str, Any]:
+        config = self.config
+        config.require("moe_layer_freq", 1)
+        rank, n_rope = config.size("kv_lora_rank"), config.size("qk_rope_head_dim")
+        keys = super().keys() | self.expert_keys("num_local_experts", "n_routed_experts")
+        keys |= {
+            "vocab_size": config.size("vocab_size"),
+            "attention.head_count_kv": 1,  # all heads attend to the one latent
+            "attention.kv_lora_rank": rank,
+            "attention.key_length": rank + n_rope,
+            "attention.value_length": rank,
+            "attention.key_length_mla": config.size("qk_nope_head_dim") + n_rope,
+            "attention.value_length_mla": config.size("v_head_dim"),
+            "rope.dimension_count": n_rope,
+            "leading_dense_block_count": config.get("first_k_dense_replace", int),
+            "expert_shared_count": config.get("n_shared_experts", int, 0),
+            "expert_feed_forward_length": config.size("moe_intermediate_size"),
+            "expert_weights_scale": config.get("routed_scaling_factor", float),
+            "expert_group_count": config.size("n_group", 1),
+            "expert_group_used_count": config.size("topk_group", 1),
+        }
+        if dense := self.layers_of("dense", "sparse", "mlp_layer_types"):
+            keys["leading_dense_block_count"] = [*dense, False].index(False)
+        if "q_lora_rank" in config:
+            keys["attention.q_lora_rank"] = config.size("q_lora_rank")
+        if config.get("norm_topk_prob", bool, False):
+            keys["expert_weights_norm"] = True
+        if keys.get("rope.scaling.type") == "yarn" and (all_dim := self.rope.get("mscale_all_dim", float, 0.0)):
+            # With this key, attn_factor is the whole magnitude of the rotated part.
+            keys["rope.scaling.yarn_log_multiplier"] = 0.1 * all_dim
+            magnitude = keys.pop("rope.scaling.attn_factor", 1) * (1 + 0.1 * math.log(keys["rope.scaling.factor"]))
+            if not math.isclose(magnitude, 1):
+                keys["rope.scaling.attn_factor"] = magnitude
+        return keys | self.routing()
+
+    def routing(self) -> dict[str, Any]:
+        """The keys for how experts are chosen."""
+        self.config.require("scoring_func", "softmax")
+        self.config.require("topk_method", "greedy", "group_limited_greedy")
+        self.config.require("rope_interleave", True)
+        ungrouped = {"expert_group_count": 1, "expert_group_used_count": 1}
+        is_greedy = self.config.get("topk_method", str, "greedy") == "greedy"
+        return {"expert_gating_func": SOFTMAX} | (ungrouped if is_greedy else {})
+
+    def row_order(self, name: str, n: int) -> nn.Order:
+        """Without `rope_interleave`, the rotated end of each head has its pairs half of it apart."""
+        module = name.split(".")[-2]
+        if module not in ("attn_q", "attn_q_b", "attn_kv_a_mqa") or self.config.get("rope_interleave", bool, True):
+            return None
+        size = n if module == "attn_kv_a_mqa" else self.settings.size("attention.key_length_mla")
+        n_rope = self.settings.size("rope.dimension_count")
+        if n % size or n_rope % 2 or n_rope > size:
+            raise self.settings.error(f"{name} has {n} rows, which is not heads of {size} that end in {n_rope}")
+        rows = np.arange(n).reshape(-1, size)
+        rows[:, -n_rope:] = rows[:, -n_rope:].reshape(len(rows), 2, -1).swapaxes(1, 2).reshape(len(rows), -1)
+        return rows.reshape(n)
+
+
+class V3Checkpoint(Checkpoint):
+    """Routes by sigmoid, even if its config does not say so."""
+
+    defaults = Checkpoint.defaults | dict(
+        vocab_size=129280, hidden_size=7168, intermediate_size=18432, num_hidden_layers=61, num_attention_heads=128,
+        max_position_embeddings=4096, first_k_dense_replace=3, n_routed_experts=256, n_shared_experts=1,
+        moe_intermediate_size=2048, routed_scaling_factor=2.5, n_group=8, topk_group=4, num_experts_per_tok=8,
+        norm_topk_prob=True,
+    )  # fmt: skip
+
+    def routing(self) -> dict[str, Any]:
+        self.config.require("scoring_func", "sigmoid")
+        self.config.require("topk_method", "noaux_tc")
+        return {"expert_gating_func": SIGMOID}
+
+
+class GlmCheckpoint(V3Checkpoint):
+    """GLM 4.7 Flash is DeepSeek V3 in other sizes."""
+
+    defaults = V3Checkpoint.defaults | dict(
+        vocab_size=154880, hidden_size=2048, intermediate_size=10240, num_hidden_layers=47, num_attention_heads=20,
+        max_position_embeddings=202752, rms_norm_eps=1e-5, first_k_dense_replace=1, n_routed_experts=64,
+        moe_intermediate_size=1536, routed_scaling_factor=1.8, n_group=1, topk_group=1, num_experts_per_tok=4,
+        q_lora_rank=768, qk_nope_head_dim=192, v_head_dim=256, num_nextn_predict_layers=1,
+    )  # fmt: skip
+    partial_rope = True  # its config may say so of the whole head; qk_rope_head_dim decides
+
+
+def upgrade(files: nn.ModelFiles) -> nn.ModelFiles:
+    """Checkpoints and older GGUF files hold one `attn_kv_b`: for each head, K's rows and then V's."""
+    old, tensors = files.settings, dict(files.tensors)
+    keys: dict[str, Any] = {}
+    is_glm = old.values.get("block_count") in (47, 48) and old.values.get("vocab_size") == 154880
+    if is_glm and not old.values.get("expert_gating_func"):  # its first files do not say
+        keys["expert_gating_func"] = SIGMOID
+    for name in [name for name in tensors if name.endswith(".attn_kv_b.weight")]:
+        rank, n_head = old.size("attention.kv_lora_rank"), old.size("attention.head_count")
+        n_rope, suffix = old.size("rope.dimension_count"), "_mla" if "attention.key_length_mla" in old else ""
+        n_key, n_value = old.size(f"attention.key_length{suffix}"), old.size(f"attention.value_length{suffix}")
+        kv_b, n_plain = tensors.pop(name), n_key - n_rope
+        if kv_b.ne != (expected := (rank, n_head * (n_plain + n_value))) or n_plain <= 0:
+            raise old.error(f"{name} has sizes {list(kv_b.ne)}, but the metadata implies {list(expected)}")
+        heads = kv_b.reshaped(rank, n_plain + n_value, n_head)
+        tensors[name.replace("kv_b", "k_b")] = heads.take(slice(n_plain), 1).transposed()
+        tensors[name.replace("kv_b", "v_b")] = heads.take(slice(n_plain, None), 1)
+        sizes = {"head_count_kv": 1, "key_length": rank + n_rope, "value_length": rank}
+        sizes |= {"key_length_mla": n_key, "value_length_mla": n_value}
+        keys |= {f"attention.{key}": n for key, n in sizes.items()}
+    return files.changed(keys, tensors)
+
+
+register(
+    "deepseek2",
+    DeepSeek2,
+    checkpoints={"deepseek_v2": Checkpoint, "deepseek_v3": V3Checkpoint, "glm4_moe_lite": GlmCheckpoint},
+    upgrade=upgrade,
+)

@@ -1,39 +1,89 @@
 """Gemma 3 (text): Gemma 2 with norms on Q and K in place of the softcap, and a window in five blocks of six."""
 
-from pyggml import Tensor, nn
+from typing import Any
 
-from . import gemma2
+from pyggml import nn
+
+from . import gemma2, register
+
+
+def window_rope(weights: nn.Weights, n_dims: int) -> nn.Rope:
+    """Window blocks rotate with a short, unscaled wave."""
+    if (base := weights.setting("rope.freq_base_swa", float, 1e4)) <= 1:
+        raise weights.error(f"rope.freq_base_swa = {base} must be above 1")
+    return nn.Rope(n_dims=n_dims, neox=True, base=base)
 
 
 class Block(gemma2.GemmaBlock):
-    """Window blocks rotate with a short, unscaled wave; the others with the file's base and scaling."""
+    """Only the blocks that see everything have the file's rope base and scaling."""
 
     depth_of_27b = 62
+    qk_norm = True
 
     def __init__(self, weights: nn.Weights, index: int) -> None:
         super().__init__(weights, index)
-        self.attn_q_norm, self.attn_k_norm = (nn.RMSNorm(weights, f"attn_{x}_norm", self.head_dim) for x in "qk")
+        weights.ignore("attn_logit_softcapping")  # as llama.cpp does
 
     def read_window(self, weights: nn.Weights) -> int | None:
         return weights.window(self.index, period=6)
 
     def read_rope(self, weights: nn.Weights, window: int | None) -> nn.Rope:
-        rope = super().read_rope(weights, window)
-        if window is None:
-            return rope
-        if (base := weights.setting("rope.freq_base_swa", float, 1e4)) <= 1:
-            raise weights.error(f"rope.freq_base_swa = {base} must be above 1")
-        return nn.Rope(n_dims=rope.n_dims, neox=True, base=base)
-
-    def queries_and_keys(self, h: Tensor) -> tuple[Tensor, Tensor]:
-        q, k = super().queries_and_keys(h)
-        return self.attn_q_norm(q), self.attn_k_norm(k)
+        rope = nn.Rope.read(weights, self.head_dim, neox=True)
+        return rope if window is None else window_rope(weights, rope.n_dims)
 
 
 class Gemma3(gemma2.Gemma2):
     """GGUF's `gemma3`."""
 
     default_softcap = 0.0
+    depth_of_27b = Block.depth_of_27b
 
     def block(self, weights: nn.Weights, index: int) -> Block:
         return Block(weights, index)
+
+
+class Checkpoint(gemma2.GemmaCheckpoint):
+    """From 4B up, the settings are under `text_config`."""
+
+    defaults = gemma2.GemmaCheckpoint.defaults | dict(vocab_size=262208, max_position_embeddings=131072, rope_theta=1e6)
+    period = 6
+
+    def keys(self) -> dict[str, Any]:
+        keys, config = super().keys(), self.config
+        config.require("attn_logit_softcapping")
+        local = config.section("rope_parameters").section("sliding_attention")
+        local.require("rope_type", "default")
+        keys["rope.freq_base_swa"] = local.get("rope_theta", float, config.get("rope_local_base_freq", float, 1e4))
+        if cap := config.get("final_logit_softcapping", float, 0.0):
+            keys["final_logit_softcapping"] = cap
+        return keys
+
+
+OLLAMAS_KEYS = {
+    "rope.global.freq_base": "rope.freq_base",
+    "rope.local.freq_base": "rope.freq_base_swa",
+    "rope.scaling.beta_fast": "rope.scaling.yarn_beta_fast",
+    "rope.scaling.beta_slow": "rope.scaling.yarn_beta_slow",
+}
+
+
+def from_ollama(files: nn.ModelFiles) -> nn.ModelFiles:
+    """Ollama's converter has its own keys, leaves some out, and keeps the vision tower in the same file."""
+    old, text = files.settings, {name: t for name, t in files.tensors.items() if not name.startswith(("v.", "mm."))}
+    has_own_keys = any(key in OLLAMAS_KEYS or key.startswith(("vision.", "mm.")) for key in old.values)
+    if "attention.layer_norm_rms_epsilon" in old and not has_own_keys and len(text) == len(files.tensors):
+        return files
+
+    keys: dict[str, Any] = {"attention.layer_norm_rms_epsilon": 1e-6, "rope.freq_base": 1e6}
+    keys |= {OLLAMAS_KEYS.get(key, key): value for key, value in old.values.items()} | dict.fromkeys(OLLAMAS_KEYS)
+    depth, length = old.get("block_count", int, 0), old.get("context_length", int, 0)
+    if 0 < old.get("attention.sliding_window", int, 0) < length or not length:  # Google's models, not derived ones
+        is_scaled = depth in (34, 48, 62) or length >= 131072  # 4B and up
+        if is_scaled and "rope.scaling.type" not in old and "rope.scaling.factor" not in old:
+            keys |= {"rope.scaling.type": "linear", "rope.scaling.factor": 8.0}
+        if keys.get("final_logit_softcapping") == 30:  # Gemma 2's, which the first converter wrote by default
+            keys["final_logit_softcapping"] = None
+    return files.changed(keys, text)
+
+
+register("gemma3", Gemma3, checkpoints={"gemma3": Checkpoint, "gemma3_text": Checkpoint}, upgrade=from_ollama)

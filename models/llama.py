@@ -1,42 +1,39 @@
-"""Llama 2 and 3, Mistral and SmolLM: the plain transformer that the other files vary."""
+"""Llama 2 and 3, Mistral, Mixtral and SmolLM: the plain transformer that the other files vary."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
 
 import pyggml as gg
 from pyggml import Tensor, nn
 
+from . import register
 
-class Block:
-    """Grouped-query attention with rotary positions, then a gated feed-forward layer, each after an RMS norm."""
+
+class Block(nn.SelfAttention):
+    """Grouped-query attention with rotary positions, then a gated feed-forward layer, each after an RMS norm.
+
+    The block extends its attention, so that a subclass can replace a step of either.
+    """
 
     neox = False  # the converter reorders Q and K so that rope's pairs are neighbours
+    qk_norm = False
     activation = staticmethod(gg.silu)
 
     def __init__(self, weights: nn.Weights, index: int) -> None:
-        self.index = index
-        self.n_embd = n_embd = weights.size("embedding_length")
-        self.n_head = weights.size("attention.head_count")
-        self.n_head_kv = weights.size("attention.head_count_kv", self.n_head)
-        if self.n_head % self.n_head_kv:
-            raise weights.error(f"{self.n_head} heads cannot share {self.n_head_kv} key and value heads evenly")
-        if weights.setting("expert_count", int, 0):
-            raise weights.error("this architecture is supported only without experts (expert_count)")
-        self.head_dim = weights.size("attention.key_length", n_embd // self.n_head)
-        v_dim = weights.size("attention.value_length", n_embd // self.n_head)
-
-        self.attn_norm = nn.RMSNorm(weights, "attn_norm", n_embd)
-        self.attn_q = nn.Linear(weights, "attn_q", n_embd, self.head_dim * self.n_head)
-        self.attn_k = nn.Linear(weights, "attn_k", n_embd, self.head_dim * self.n_head_kv)
-        self.attn_v = nn.Linear(weights, "attn_v", n_embd, v_dim * self.n_head_kv)
-        self.attn_output = nn.Linear(weights, "attn_output", v_dim * self.n_head, n_embd)
-        self.ffn_norm = nn.RMSNorm(weights, "ffn_norm", n_embd)
-        self.ffn = nn.FeedForward(weights, n_embd, weights.size("feed_forward_length"), activation=self.activation)
+        self.attn_norm = nn.RMSNorm(weights, "attn_norm", weights.size("embedding_length"))
+        super().__init__(weights, index, rope=None, qk_norm=self.qk_norm)
+        self.ffn_norm = nn.RMSNorm(weights, "ffn_norm", self.n_embd)
+        self.ffn = self.read_ffn(weights)
 
         self.scale = weights.setting("attention.scale", float, 0.0) or self.default_scale(weights)
-        self.softcap = 0.0
         window = self.read_window(weights)
         self.rope = self.read_rope(weights, window)
-        self.layout = nn.CacheLayout(
-            n_head_kv=self.n_head_kv, k_dim=self.head_dim, v_dim=v_dim, window=window, shift=self.rope.shift
-        )
+        shift = self.rope.shift if self.rope else lambda k, deltas: k
+        assert isinstance(self.layout, nn.CacheLayout)
+        self.layout = dataclasses.replace(self.layout, window=window, shift=shift)
+        weights.ignore("rope.scaling.alpha", "rope.scaling.yarn_log_multiplier")  # as llama.cpp does in these families
 
     def default_scale(self, weights: nn.Weights) -> float:
         """What attention scores are multiplied by, unless the file says."""
@@ -46,29 +43,26 @@ class Block:
         """How many positions a token sees. The first Mistral has a window in every block."""
         return weights.window(self.index)
 
-    def read_rope(self, weights: nn.Weights, window: int | None) -> nn.Rope:
-        """This block's rotation."""
+    def read_rope(self, weights: nn.Weights, window: int | None) -> nn.Rope | None:
+        """This block's rotation, if it has one."""
         return nn.Rope.read(weights, self.head_dim, neox=self.neox)
 
-    def queries_and_keys(self, h: Tensor) -> tuple[Tensor, Tensor]:
-        """Q `[head_dim, n_head, n_tokens]` and K `[head_dim, n_head_kv, n_tokens]`, before their rotation."""
-        return nn.split_heads(self.attn_q(h), self.n_head), nn.split_heads(self.attn_k(h), self.n_head_kv)
+    def read_ffn(self, weights: nn.Weights) -> nn.FeedForward | nn.Experts:
+        """The feed-forward layer, which in Mixtral is a mixture of experts."""
+        n_hidden = weights.size("feed_forward_length")
+        if weights.setting("expert_count", int, 0):
+            return nn.Experts(weights, self.n_embd, n_hidden, normalize=True)
+        return nn.FeedForward(weights, self.n_embd, n_hidden, activation=self.activation)
 
     def attend(self, x: Tensor, step: nn.Step) -> Tensor:
         """What attention adds to the residual stream `x` `[n_embd, n_tokens]`."""
-        i = self.index
-        h = step.tap("attn_norm", self.attn_norm(x), i)
-        q, k = self.queries_and_keys(h)
-        q = step.tap("Qcur", self.rope(q, step.positions), i)
-        k = step.tap("Kcur", self.rope(k, step.positions), i)
-        v = step.tap("Vcur", nn.split_heads(self.attn_v(h), self.n_head_kv), i)
-        heads = nn.attention(q, k, v, step.cache[i], scale=self.scale, softcap=self.softcap, wanted_only=True)
-        return step.tap("attn_out", self.attn_output(heads), i)
+        h = step.tap("attn_norm", self.attn_norm(x), self.index)
+        return step.tap("attn_out", super().__call__(h, step), self.index)
 
     def feed_forward(self, x: Tensor, step: nn.Step) -> Tensor:
         """What the feed-forward layer adds to the residual stream."""
         h = step.tap("ffn_norm", self.ffn_norm(x), self.index)
-        return step.tap("ffn_out", self.ffn(h), self.index)
+        return step.tap("ffn_out", nn.apply(self.ffn, h, step), self.index)
 
     def __call__(self, x: Tensor, step: nn.Step) -> Tensor:
         x = step.tap("ffn_inp", step.wanted_rows(x, self.index) + self.attend(x, step), self.index)
@@ -80,3 +74,62 @@ class Llama(nn.Transformer):
 
     def block(self, weights: nn.Weights, index: int) -> Block:
         return Block(weights, index)
+
+    @classmethod
+    def assumed_by_llama_cpp(cls, keys: dict[str, Any]) -> dict[str, Any]:
+        return super().assumed_by_llama_cpp(keys) | {"attention.sliding_window": 0}
+
+
+class Checkpoint(nn.Checkpoint):
+    """A checkpoint's rope pairs the halves of a head, and GGUF's `llama` pairs neighbours."""
+
+    defaults = dict(
+        vocab_size=32000, hidden_size=4096, intermediate_size=11008, num_hidden_layers=32, num_attention_heads=32,
+        max_position_embeddings=2048, rms_norm_eps=1e-6, rope_theta=1e4,
+    )  # fmt: skip
+
+    def keys(self) -> dict[str, Any]:
+        return super().keys() | {"vocab_size": self.config.size("vocab_size"), "rope.dimension_count": self.head_size}
+
+    def row_order(self, name: str, n: int) -> nn.Order:
+        if ".attn_q." not in name and ".attn_k." not in name:
+            return None
+        n_head = self.settings.size("attention.head_count")
+        size = self.settings.size("attention.key_length", self.settings.size("embedding_length") // n_head)
+        if ".attn_k." in name:
+            n_head = self.settings.size("attention.head_count_kv", n_head)
+        if n != n_head * size or size % 2:
+            raise self.settings.error(f"{name} has {n} rows, which is not {n_head} heads of an even size {size}")
+        return np.arange(n).reshape(n_head, 2, size // 2).swapaxes(1, 2).reshape(n)
+
+
+class MistralCheckpoint(Checkpoint):
+    """May have a window, in every block."""
+
+    defaults = Checkpoint.defaults | dict(
+        intermediate_size=14336, num_key_value_heads=8, max_position_embeddings=131072, sliding_window=4096
+    )
+
+    def keys(self) -> dict[str, Any]:
+        keys, config = super().keys(), self.config
+        if 0 < (window := config.get("sliding_window", int, 0)) < keys["context_length"]:
+            keys["attention.sliding_window"] = window
+            if any(kind != "sliding_attention" for kind in config.get("layer_types", list, [])):
+                config.require("layer_types")
+        return keys
+
+
+class MixtralCheckpoint(MistralCheckpoint):
+    """Has experts."""
+
+    defaults = MistralCheckpoint.defaults | dict(
+        sliding_window=None, rms_norm_eps=1e-5, rope_theta=1e6, num_local_experts=8, num_experts_per_tok=2
+    )
+
+    def keys(self) -> dict[str, Any]:
+        return super().keys() | self.expert_keys("num_experts", "num_local_experts")
+
+
+register(
+    "llama", Llama, checkpoints={"llama": Checkpoint, "mistral": MistralCheckpoint, "mixtral": MixtralCheckpoint}
+)

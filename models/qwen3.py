@@ -1,21 +1,14 @@
 """Qwen 3: Qwen 2 with a norm on each head's query and key."""
 
-from pyggml import Tensor, nn
+from pyggml import nn
 
-from . import qwen2
+from . import qwen2, register
 
 
 class Block(qwen2.Block):
     """Normalizes Q and K before they are rotated."""
 
-    def __init__(self, weights: nn.Weights, index: int) -> None:
-        super().__init__(weights, index)
-        self.attn_q_norm = nn.RMSNorm(weights, "attn_q_norm", self.head_dim)
-        self.attn_k_norm = nn.RMSNorm(weights, "attn_k_norm", self.head_dim)
-
-    def queries_and_keys(self, h: Tensor) -> tuple[Tensor, Tensor]:
-        q, k = super().queries_and_keys(h)
-        return self.attn_q_norm(q), self.attn_k_norm(k)
+    qk_norm = True
 
 
 class Qwen3(nn.Transformer):
@@ -23,3 +16,12 @@ class Qwen3(nn.Transformer):
 
     def block(self, weights: nn.Weights, index: int) -> Block:
         return Block(weights, index)
+
+
+class Checkpoint(qwen2.Checkpoint):
+    """A head's size does not follow from the width."""
+
+    defaults = qwen2.Checkpoint.defaults | dict(head_dim=128)
+
+
+register("qwen3", Qwen3, checkpoints={"qwen3": Checkpoint})

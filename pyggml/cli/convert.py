@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import math
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
 import pyggml as gg
 from pyggml.cli.options import Source
 from pyggml.cli.terminal import note, size
-from pyggml.formats import ModelFiles, open_model
+from pyggml.formats import ModelFiles, families, open_model
 from pyggml.graph.types import ENCODABLE, as_type
 
 _FILE_TYPES = {gg.F32: 0, gg.F16: 1, gg.Q4_0: 2, gg.Q8_0: 7, gg.BF16: 32}  # GGUF's general.file_type
@@ -49,7 +48,7 @@ def convert(
             metadata |= {"tokenizer.ggml.model": "none", f"{metadata['general.architecture']}.vocab_size": n_vocab}
     if any(tensor.type.is_quantized and tensor.type is not type for tensor in files.tensors.values()):
         note("warning: the weights are already quantized; converting the original would be more accurate")
-    for key in _ignored_by_llama_cpp(metadata):
+    for key in families.ignored_by_llama_cpp(metadata):
         note(f"warning: llama.cpp ignores {key}, so only pyggml will run this file exactly")
 
     files = replace(files.converted(type), metadata=metadata)
@@ -76,17 +75,3 @@ def _destination(files: ModelFiles, path: Path, default_name: str) -> Path:
     if not path.is_file():
         raise ValueError(f"{path} is not a regular file")
     return path
-
-
-def _ignored_by_llama_cpp(metadata: dict[str, Any]) -> list[str]:
-    """Settings that differ from what llama.cpp assumes without reading them."""
-    architecture = metadata["general.architecture"]
-    keys = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
-    assumed = {"rope.scaling.yarn_beta_fast": 32.0, "rope.scaling.yarn_beta_slow": 1.0}
-    if architecture == "llama":
-        assumed["attention.sliding_window"] = 0
-    elif architecture.startswith("gemma") and "attention.key_length" in keys:
-        is_27b = keys["block_count"] == (46 if architecture == "gemma2" else 62)
-        n = keys["embedding_length"] // keys["attention.head_count"] if is_27b else keys["attention.key_length"]
-        assumed["attention.scale"] = n**-0.5
-    return [key for key, usual in assumed.items() if not math.isclose(keys.get(key, usual), usual, rel_tol=1e-5)]

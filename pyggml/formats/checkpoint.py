@@ -4,135 +4,243 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from functools import cached_property
 from pathlib import Path
+from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pyggml.errors import ModelError
 from pyggml.formats import checkpoint_config
+from pyggml.formats.checkpoint_config import Keys
+from pyggml.formats.checkpoint_names import EXPERT, gguf_name
 from pyggml.formats.safetensors_reader import read_safetensors, weight_files
 from pyggml.formats.settings import Settings
-from pyggml.formats.stored import Bytes, ModelFiles, StoredTensor, as_bytes, is_router
-from pyggml.graph.types import F32
+from pyggml.formats.stored import ModelFiles, StoredTensor, keeps_precision
 
-_NAMES = {
-    "embed_tokens": "token_embd",
-    "norm": "output_norm",
-    "lm_head": "output",
-    "input_layernorm": "attn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.o_proj": "attn_output",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
-    "self_attn.q_a_proj": "attn_q_a",
-    "self_attn.q_a_layernorm": "attn_q_a_norm",
-    "self_attn.q_b_proj": "attn_q_b",
-    "self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa",
-    "self_attn.kv_a_layernorm": "attn_kv_a_norm",
-    "self_attn.kv_b_proj": "attn_kv_b",
-    "post_attention_layernorm": "ffn_norm",
-    "mlp.gate": "ffn_gate_inp",
-    "mlp.gate.e_score_correction": "exp_probs_b",
-    **{f"mlp.{part}_proj": f"ffn_{part}" for part in ("gate", "up", "down")},
-    **{f"mlp.experts.{part}_proj": f"ffn_{part}_exps" for part in ("gate", "up", "down")},
-    **{f"mlp.shared_experts.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
-}
-_GEMMA_NAMES = _NAMES | {
-    "post_attention_layernorm": "post_attention_norm",
-    "pre_feedforward_layernorm": "ffn_norm",
-    "post_feedforward_layernorm": "post_ffw_norm",
-}
-_NAME = re.compile(r"(?:language_model\.|model\.)*(?:layers\.(\d{1,9})\.)?(.+)[._](weight|bias)")
-_EXPERT = re.compile(r"(?<=experts\.)(\d{1,9})\.")
-_UNUSED = re.compile(r"vision_tower\.|multi_modal_projector\.|rotary_emb\.inv_freq$")
+MAX_LAYERS = 4096
+MAX_HEAD_SIZE = 1 << 16
+
+Order = NDArray[np.intp] | None
 
 
-def read_checkpoint(folder: Path, name: str) -> ModelFiles:
-    """The model in a folder with config.json and safetensors weights."""
-    family, config = checkpoint_config.complete(Settings.read(folder / "config.json"))
-    metadata = checkpoint_config.translate(family, config) | {"general.name": name}
-    metadata |= checkpoint_config.sampling_defaults(Settings.read(folder / "generation_config.json", optional=True))
+class Checkpoint:
+    """Translates one `model_type`'s config.json and weights into GGUF's keys and names. A family says how it differs.
 
-    paths = weight_files(folder)
-    if not paths[0].exists() and any(folder.glob("pytorch_model*.bin")):
-        raise ModelError(f"{folder} holds PyTorch pickles, which can run code and are not read; get it as safetensors")
-    stored = {key: tensor for path in paths for key, tensor in read_safetensors(path).items()}
-    tensors = _renamed(stored, config, family.architecture)
-    _check_embeddings(tensors, config)
+    - `defaults`: transformers' values for what a config leaves out.
+    - `names`: GGUF's names for modules, where they are not those of the usual decoder or of the gguf package's map.
+    - `skipped`: a regular expression for the weights that the text model does not need.
+    - `rope_types`: the kinds of rope scaling that are implemented, and `partial_rope`: whether part of a head may turn.
 
-    for key, tensor in tensors.items():
-        if family.architecture == "llama" and (projection := re.search(r"attn_([qk])\.", key)):
-            count = "head_count" if projection[1] == "q" else "head_count_kv"
-            tensor = _pair_neighbours(key, tensor, int(metadata[f"llama.attention.{count}"]), config)
-        if len(tensor.ne) == 1 or is_router(key):
-            # Gemma's norms multiply by 1 + weight, and GGUF stores the sum.
-            tensor = _as_f32(tensor, plus=family.architecture.startswith("gemma") and key.endswith("norm.weight"))
-        tensors[key] = tensor
-    if checkpoint_config.rope_settings(config).values["rope_type"] == "llama3" and "blk.0.attn_q.weight" in tensors:
-        factors = checkpoint_config.llama3_frequency_factors(config)
-        tensors["rope_freqs.weight"] = StoredTensor(F32, factors.shape, lambda: as_bytes(factors))
-    return ModelFiles(name, metadata, tensors, tuple(paths), folder)
+    `config` holds the text model's settings, with the defaults filled in.
+    """
 
-
-def _renamed(stored: dict[str, StoredTensor], config: Settings, architecture: str) -> dict[str, StoredTensor]:
-    """The text model's tensors under GGUF's names, with each layer's experts stacked."""
-    names = _GEMMA_NAMES if architecture.startswith("gemma") else _NAMES
-    n_layer = config.size("num_hidden_layers")
-    tensors: dict[str, StoredTensor] = {}
-    experts: dict[str, dict[int, StoredTensor]] = defaultdict(dict)
-    for original, tensor in stored.items():
-        if _UNUSED.search(original):
-            continue
-        layer, module, suffix = match.groups() if (match := _NAME.fullmatch(original)) else (None, "", "")
-        if layer and int(layer) >= n_layer:
-            if int(layer) < n_layer + config.get("num_nextn_predict_layers", int, 0):
-                continue  # DeepSeek V3's layer for speculative decoding
-            raise config.error(f"num_hidden_layers is {n_layer}, but the weights include {original!r}")
-        if (known := names.get(_EXPERT.sub("", module))) is None:
-            raise config.error(f"the weights include {original!r:.100}, which is not supported in {architecture}")
-        if not 1 <= len(tensor.ne) <= 2 or 0 in tensor.ne:
-            raise config.error(f"the weight {original!r} has the impossible shape {list(tensor.ne[::-1])}")
-        key = f"blk.{int(layer)}.{known}.{suffix}" if layer else f"{known}.{suffix}"
-        if expert := _EXPERT.search(module):
-            experts[key][int(expert[1])] = tensor
-        else:
-            tensors[key] = tensor
-    return tensors | {key: _stacked(key, parts, config) for key, parts in experts.items()}
-
-
-def _check_embeddings(tensors: dict[str, StoredTensor], config: Settings) -> None:
-    """GGUF ties the output layer by leaving it out, so a checkpoint must have one exactly when it is untied."""
-    if "token_embd.weight" not in tensors:
-        raise config.error("the weights lack embed_tokens")
-    if (rows := tensors["token_embd.weight"].ne[-1]) != config.size("vocab_size"):
-        raise config.error(f"vocab_size is {config.size('vocab_size')}, but embed_tokens has {rows} rows")
-    if config.get("tie_word_embeddings", bool, False):
-        tensors.pop("output.weight", None)
-    elif "output.weight" not in tensors:
-        raise config.error("tie_word_embeddings is not set, but the weights lack lm_head")
-
-
-def _stacked(key: str, parts: dict[int, StoredTensor], config: Settings) -> StoredTensor:
-    if sorted(parts) != list(range(len(parts))) or len({(part.type, part.ne) for part in parts.values()}) > 1:
-        raise config.error(f"some experts of {key} are missing, or differ in shape or type")
-    return StoredTensor(
-        parts[0].type, (*parts[0].ne, len(parts)), lambda: np.concatenate([parts[i].read() for i in sorted(parts)])
+    defaults: ClassVar[dict[str, Any]] = {}
+    names: ClassVar[dict[str, str]] = {}
+    skipped: ClassVar[str] = (
+        r"(^|\.)(vision_tower|audio_tower|visual|multi_modal_projector|embed_vision|embed_audio|mtp)\.|\.inv_freq$"
     )
+    rope_types: ClassVar[tuple[str, ...]] = ("default", "linear", "yarn", "llama3")
+    partial_rope: ClassVar[bool] = False
+
+    def __init__(self, architecture: str, config: Settings) -> None:
+        self.architecture = architecture
+        self.config = Settings({**self.defaults, **config.values, **config.section("text_config").values}, config.origin)
+
+    # The settings
+
+    def keys(self) -> Keys:
+        """GGUF's metadata, without the architecture's prefix. Refuses any setting that is not implemented."""
+        config, rope = self.config, self.rope
+        if "quantization_config" in config and config.section("quantization_config").values.get("quant_method") != "mxfp4":
+            raise config.error("quantization_config is not supported; use the unquantized checkpoint or a GGUF file")
+        self.check_activation()
+        config.require("use_bidirectional_attention", False, "vision")
+        config.require("is_causal", True)
+        config.require("rope_interleaved", False)
+        rope.require("rope_type", *self.rope_types)
+
+        n_head = config.size("num_attention_heads")
+        keys: Keys = {
+            "block_count": self.n_layer,
+            "context_length": config.size("max_position_embeddings"),
+            "embedding_length": config.size("hidden_size"),
+            "feed_forward_length": config.size("intermediate_size"),
+            "attention.head_count": n_head,
+            "attention.head_count_kv": config.size("num_key_value_heads", n_head),
+            "attention.key_length": self.head_size,
+            "attention.value_length": self.head_size,
+            "attention.layer_norm_rms_epsilon": config.get("rms_norm_eps", float),
+        }
+        if self.partial_rope:
+            keys["rope.dimension_count"] = int(self.head_size * rope.positive("partial_rotary_factor", 1.0))
+        else:
+            rope.require("partial_rotary_factor", 1)
+            rope.require("mrope_section")
+        return keys | checkpoint_config.rope_keys(rope, keys["context_length"])
+
+    def check_activation(self) -> None:
+        """Refuses another activation than the one that the architecture computes."""
+        self.config.require("hidden_act", "silu", "swish")
+
+    @cached_property
+    def settings(self) -> Settings:
+        """The result of `keys`. Orders of rows depend on this alone, so that they also serve a GGUF file's adapter."""
+        return Settings({key: _rounded(value) for key, value in self.keys().items()}, self.config.origin)
+
+    @cached_property
+    def rope(self) -> Settings:
+        """The rope parameters, however the config spells them."""
+        return checkpoint_config.rope_settings(self.config)
+
+    @property
+    def n_layer(self) -> int:
+        """The number of blocks."""
+        return self.config.size("num_hidden_layers", at_most=MAX_LAYERS)
+
+    @property
+    def head_size(self) -> int:
+        """The length of one attention head."""
+        usual = self.config.size("hidden_size") // self.config.size("num_attention_heads")
+        return self.config.size("head_dim", usual, at_most=MAX_HEAD_SIZE)
+
+    def expert_keys(self, *spellings: str) -> Keys:
+        """How many experts there are, under the first of these keys that the config has, and how many a token uses."""
+        key = next((key for key in spellings if key in self.config), spellings[-1])
+        return {"expert_count": self.config.size(key), "expert_used_count": self.config.size("num_experts_per_tok")}
+
+    def window_keys(self, period: int) -> Keys:
+        """The window and, unless just the last layer of each `period` sees everything, which layers have it."""
+        keys: Keys = {"attention.sliding_window": self.config.size("sliding_window")}
+        windowed = self.layers_of("sliding_attention", "full_attention")
+        if windowed and windowed != [(i + 1) % period != 0 for i in range(self.n_layer)]:
+            keys["attention.sliding_window_pattern"] = windowed
+        return keys
+
+    def layers_of(self, kind: Any, other: Any, key: str = "layer_types") -> list[bool] | None:
+        """Which layers the config lists as `kind` and not as `other`, or None if it has no such list."""
+        if not (kinds := self.config.get(key, list, [])):
+            return None
+        if len(kinds) != self.n_layer or any(found not in (kind, other) for found in kinds):
+            raise self.config.error(f"{key} should hold {kind} or {other} for each layer")
+        return [found == kind for found in kinds]
+
+    # The weights
+
+    def gguf_name(self, name: str) -> str:
+        """GGUF's name for one of the checkpoint's weights. All of a layer's experts have the same."""
+        if (found := gguf_name(name, self.names, self.architecture)) is None:
+            raise self.config.error(f"the weights include {name!r:.100}, which is not supported in {self.architecture}")
+        return found
+
+    def row_order(self, name: str, n: int) -> Order:
+        """The order in which GGUF holds the `n` outputs of a weight or its bias, or None if it is the checkpoint's."""
+        return None
+
+    def column_order(self, name: str, n: int) -> Order:
+        """As `row_order`, for a matrix's `n` inputs."""
+        return None
+
+    def offset(self, name: str) -> float:
+        """What GGUF adds to a vector: 1, where a norm multiplies by `1 + weight`."""
+        return 0.0
+
+    def convert(self, name: str, tensor: StoredTensor) -> dict[str, StoredTensor]:
+        """What GGUF holds for a weight that has been given its GGUF `name`: usually that one, and at times several."""
+        if name.endswith("ffn_gate_up_exps.weight") and len(tensor.ne) == 3:  # llama.cpp runs halves in any family
+            halves = {"gate": slice(tensor.ne[1] // 2), "up": slice(tensor.ne[1] // 2, None)}
+            return {name.replace("gate_up", part): tensor.take(rows, 1) for part, rows in halves.items()}
+        if "conv" in name and tensor.ne[1:-1] == (1,):  # each channel has its own kernel
+            tensor = tensor.reshaped(tensor.ne[0], tensor.ne[2])
+        if (rows := self.row_order(name, tensor.ne[-1])) is not None:
+            tensor = tensor.take(rows, len(tensor.ne) - 1)
+        if (columns := self.column_order(name, tensor.ne[0])) is not None and not tensor.type.is_quantized:
+            tensor = tensor.take(columns, 0)
+        if keeps_precision(name, tensor):
+            offset = np.float32(self.offset(name))
+            tensor = tensor.mapped(lambda values: values + offset)
+        return {name: tensor}
+
+    def tensors(self, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+        """All that GGUF holds for the checkpoint's weights. Override it to add those that the config implies."""
+        renamed = self._renamed(stored)
+        self.tie_embeddings(renamed)
+        tensors = {new: part for name, tensor in renamed.items() for new, part in self.convert(name, tensor).items()}
+        if self.rope.values["rope_type"] == "llama3":
+            n_dims = self.settings.size("rope.dimension_count", self.head_size, at_most=MAX_HEAD_SIZE)
+            tensors["rope_freqs.weight"] = StoredTensor.of(checkpoint_config.llama3_frequency_factors(self.rope, n_dims))
+        return tensors
+
+    def tie_embeddings(self, tensors: dict[str, StoredTensor]) -> None:
+        """GGUF ties the output layer by leaving it out. As in transformers, one that differs is never tied."""
+        config, is_tied = self.config, self.config.get("tie_word_embeddings", bool, False)
+        if is_tied and "token_embd.weight" not in tensors and "output.weight" in tensors:
+            tensors["token_embd.weight"] = tensors.pop("output.weight")
+        if "token_embd.weight" not in tensors:
+            raise config.error("the weights lack embed_tokens")
+        if (rows := tensors["token_embd.weight"].ne[-1]) != config.size("vocab_size"):
+            raise config.error(f"vocab_size is {config.size('vocab_size')}, but embed_tokens has {rows} rows")
+        if "output.weight" not in tensors:
+            is_bare = any(re.search(r"(?<!Head)Model$", str(name)) for name in config.get("architectures", list, []))
+            if not is_tied and not is_bare:  # an embedder has no output layer
+                raise config.error("tie_word_embeddings is not set, but the weights lack lm_head")
+        elif is_tied and _equal(tensors["output.weight"], tensors["token_embd.weight"]):
+            del tensors["output.weight"]
+
+    def read(self, folder: Path, name: str) -> ModelFiles:
+        """The model in a folder with safetensors weights. Only a tied output layer's are read, to compare them."""
+        metadata = {"general.architecture": self.architecture, "general.name": name}
+        metadata |= {f"{self.architecture}.{key}": value for key, value in self.settings.values.items()}
+        generation = Settings.read(folder / "generation_config.json", optional=True)
+        metadata |= checkpoint_config.sampling_defaults(generation)
+
+        paths = weight_files(folder)
+        if not paths[0].exists() and any(folder.glob("pytorch_model*.bin")):
+            raise ModelError(
+                f"{folder} holds PyTorch pickles, which can run code and are not read; get it as safetensors"
+            )
+        tensors = self.tensors(read_safetensors(*paths, skip=re.compile(self.skipped).search))
+        return ModelFiles(name, metadata, tensors, tuple(paths), folder)
+
+    def _renamed(self, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+        """The tensors under GGUF's names, with each layer's experts stacked."""
+        config, n_layer = self.config, self.n_layer
+        tensors: dict[str, StoredTensor] = {}
+        experts: dict[str, dict[int, StoredTensor]] = defaultdict(dict)
+        for original, tensor in stored.items():
+            if (layer := re.search(r"\.(\d{1,9})\.", original)) and int(layer[1]) >= n_layer:
+                if int(layer[1]) < n_layer + config.get("num_nextn_predict_layers", int, 0):
+                    continue  # a layer for speculative decoding
+                raise config.error(f"num_hidden_layers is {n_layer}, but the weights include {original!r}")
+            name = self.gguf_name(original)
+            if not 1 <= len(tensor.ne) <= 3 or 0 in tensor.ne:
+                raise config.error(f"the weight {original!r} has the impossible shape {list(tensor.ne[::-1])}")
+            if expert := EXPERT.search(original):
+                experts[name][int(expert[1])] = tensor
+            elif tensors.setdefault(name, tensor) is not tensor:
+                raise config.error(f"{original!r:.100} is not the only weight that would become {name}")
+        for name, parts in experts.items():
+            if sorted(parts) != list(range(len(parts))) or len({(part.type, part.ne) for part in parts.values()}) > 1:
+                raise config.error(f"some experts of {name} are missing, or differ in shape or type")
+            tensors[name] = _stacked([parts[i] for i in range(len(parts))])
+        return tensors
 
 
-def _pair_neighbours(key: str, tensor: StoredTensor, n_head: int, config: Settings) -> StoredTensor:
-    """Reorder Q's or K's rows: a checkpoint's rope pairs the halves of a head, and GGUF's llama pairs neighbours."""
-    size = checkpoint_config.head_size(config)
-    if tensor.ne[-1] != n_head * size or size % 2:
-        raise config.error(f"{key} has {tensor.ne[-1]} rows, which is not {n_head} heads of an even size {size}")
-
-    def read() -> Bytes:
-        return as_bytes(tensor.read().reshape(n_head, 2, size // 2, -1).swapaxes(1, 2))
-
-    return StoredTensor(tensor.type, tensor.ne, read)
+def _rounded(value: Any) -> Any:
+    """Floats as GGUF stores them, so that a checkpoint and its conversion are the same model."""
+    if isinstance(value, list):
+        return [_rounded(item) for item in value]
+    return float(np.float32(min(value, 3e38))) if isinstance(value, float) else value
 
 
-def _as_f32(tensor: StoredTensor, *, plus: int) -> StoredTensor:
-    return StoredTensor(F32, tensor.ne, lambda: as_bytes(tensor.floats() + np.float32(plus)))
+def _stacked(parts: list[StoredTensor]) -> StoredTensor:
+    return StoredTensor(parts[0].type, (*parts[0].ne, len(parts)), lambda: np.concatenate([p.read() for p in parts]))
+
+
+def _equal(a: StoredTensor, b: StoredTensor) -> bool:
+    """Compares a piece at a time, which takes little memory and ends at the first difference."""
+    if a.ne != b.ne:
+        return False
+    x, y = (t.read() if a.type is b.type else t.floats().reshape(-1) for t in (a, b))
+    return all(np.array_equal(x[i : i + (1 << 20)], y[i : i + (1 << 20)]) for i in range(0, len(x), 1 << 20))

@@ -17,7 +17,7 @@ from typing import Literal
 
 from pyggml.atomic import replacing
 from pyggml.errors import ModelError
-from pyggml.formats import checkpoint_config
+from pyggml.formats import families
 from pyggml.formats.gguf_names import choose_gguf
 from pyggml.formats.gguf_reader import split_names
 from pyggml.formats.safetensors_reader import INDEX, SINGLE, weight_files
@@ -187,7 +187,7 @@ def _download(repo: str, revision: str, tag: str | None, need: Need, timeout: fl
         return found if len(folders) == 1 else None
     folder = get(_small_files(available, need))
     if need == "model" and len(folders) == 1:  # refuse an unsupported model before fetching gigabytes
-        checkpoint_config.translate(*checkpoint_config.complete(Settings.read(folder / "config.json")))
+        families.checkpoint_for(Settings.read(folder / "config.json"))
         get([SINGLE if SINGLE in available else INDEX])
         get([path.name for path in weight_files(folder)])
     if len(folders) > 1:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +14,7 @@ from pyggml.errors import ModelError
 from pyggml.formats.mapped import MappedFile
 from pyggml.formats.settings import Settings
 from pyggml.formats.stored import Bytes, StoredTensor
-from pyggml.graph.types import FLOATS, Type
+from pyggml.graph.types import FLOATS, MXFP4, Type
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 MAX_HEADER_BYTES = 16 << 20
@@ -30,8 +32,31 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in names]
 
 
-def read_safetensors(path: Path) -> dict[str, StoredTensor]:
-    """The file's tensors under their own names, with sizes in ggml order."""
+class _Entry(NamedTuple):
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+    read: Callable[[], Bytes]
+
+
+def read_safetensors(*paths: Path, skip: Callable[[str], object] = lambda name: False) -> dict[str, StoredTensor]:
+    """The files' tensors under their own names, with sizes in ggml order.
+
+    A pair of `NAME_blocks` and `NAME_scales` becomes the MXFP4 tensor `NAME`. What `skip` accepts may be of any type.
+    """
+    entries = {name: entry for path in paths for name, entry in _entries(path) if not skip(name)}
+    tensors = {}
+    for name in [name.removesuffix("_blocks") for name in entries if name.endswith("_blocks")]:
+        if f"{name}_scales" in entries:
+            tensors[name] = _mxfp4(name, entries.pop(f"{name}_blocks"), entries.pop(f"{name}_scales"))
+    for name, (path, dtype, shape, read) in entries.items():
+        if (type := Type.__members__.get(dtype)) not in FLOATS or type is None:
+            raise ModelError(f"{path}: tensor {name!r} has type {dtype}; a checkpoint must hold F32, F16 or BF16")
+        tensors[name] = StoredTensor(type, shape[::-1], read)
+    return tensors
+
+
+def _entries(path: Path) -> Iterable[tuple[str, _Entry]]:
     from safetensors import SafetensorError, safe_open
 
     file = MappedFile(path)
@@ -46,13 +71,28 @@ def read_safetensors(path: Path) -> dict[str, StoredTensor]:
     except SafetensorError as error:
         raise ModelError(f"{path} is cut off or damaged ({error}); download it again") from error
 
-    header, tensors = json.loads(file.data[8:data_start]), {}
+    header = json.loads(file.data[8:data_start])
     for name in names:
         dtype, shape, (start, end) = (header[name][field] for field in ("dtype", "shape", "data_offsets"))
-        if (type := Type.__members__.get(dtype)) not in FLOATS or type is None:
-            raise ModelError(f"{path}: tensor {name!r} has type {dtype}; a checkpoint must hold F32, F16 or BF16")
-        tensors[name] = StoredTensor(type, tuple(shape[::-1]), partial(_read, file, data_start + start, end - start))
-    return tensors
+        yield name, _Entry(path, dtype, tuple(shape), partial(_read, file, data_start + start, end - start))
+
+
+def _mxfp4(name: str, blocks: _Entry, scales: _Entry) -> StoredTensor:
+    """A checkpoint's byte i holds the values 2i and 2i + 1. ggml's holds i and i + 16, and follows the scale."""
+    if {blocks.dtype, scales.dtype} != {"U8"} or blocks.shape != (*scales.shape, 16) or len(scales.shape) < 2:
+        raise ModelError(f"{blocks.path}: the blocks and scales of {name!r} are not MXFP4")
+
+    def read() -> Bytes:
+        halves, exponents = blocks.read().view(np.uint64).reshape(-1, 2), scales.read()
+        result, low = np.empty((len(halves), MXFP4.type_size), np.uint8), np.uint64(0x0F0F0F0F0F0F0F0F)
+        result[:, 0] = exponents
+        for start in range(0, len(halves), 1 << 14):  # in pieces that stay in the CPU's cache
+            (first, second), out = halves[start : start + (1 << 14)].T, result[start : start + (1 << 14), 1:]
+            even, odd = first & low | (second & low) << 4, first >> 4 & low | second & ~low
+            out[:] = (even.view(np.uint8) | odd.view(np.uint8).astype(np.uint16) << 8).view(np.uint8).reshape(-1, 16)
+        return result.reshape(-1)
+
+    return StoredTensor(MXFP4, (scales.shape[-1] * MXFP4.block_size, *scales.shape[-2::-1]), read)
 
 
 def _read(file: MappedFile, offset: int, size: int) -> Bytes:

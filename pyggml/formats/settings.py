@@ -52,9 +52,17 @@ class Settings:
             raise self.error(f"{key} should be of type {kind.__name__}, but is {value!r:.40}")
         return value
 
-    def size(self, key: str, default: int | None = None) -> int:
+    def size(self, key: str, default: int | None = None, *, at_most: int = 2**31) -> int:
         """A whole number above zero."""
         if not (value := self.get(key, int, default)):
+            raise self.error(f"{key} should be above zero")
+        if value > at_most:
+            raise self.error(f"{key} is {value:,}, which is over the limit of {at_most:,}")
+        return value
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        """A number above zero."""
+        if not (value := self.get(key, float, default)):
             raise self.error(f"{key} should be above zero")
         return value
 

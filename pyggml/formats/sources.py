@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from pyggml.formats.checkpoint import read_checkpoint
+from pyggml.formats import families
 from pyggml.formats.gguf_reader import read_gguf
 from pyggml.formats.locate import Source, locate
-from pyggml.formats.mla import split_kv_b
+from pyggml.formats.settings import Settings
 from pyggml.formats.stored import ModelFiles
 from pyggml.graph.types import ENCODABLE, Type, as_type
 
@@ -19,5 +19,9 @@ def open_model(source: Source, *, quantize: Type | str | None = None) -> ModelFi
     """
     type = None if quantize is None else as_type(quantize, ENCODABLE)
     path, name = locate(source)
-    files = split_kv_b(read_checkpoint(path, name) if path.is_dir() else read_gguf(path))
+    if path.is_dir():
+        files = families.checkpoint_for(Settings.read(path / "config.json")).read(path, name)
+    else:
+        files = read_gguf(path, name)
+    files = families.upgraded(files)
     return files if type is None else files.converted(type)

@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from pyggml.graph.leaves import constant
 from pyggml.graph.types import BF16, F16, F32, FLOATS, Q4_0, Q8_0, Type, row_size
 
+if TYPE_CHECKING:
+    from pyggml.formats.settings import Settings
+
 Bytes = NDArray[np.uint8]
+Selection = slice | NDArray[np.intp]
+
+_PRECISE = re.compile(r"ffn_gate_inp|\.(ssm_conv1d|shortconv\.conv)\.|^position_embd\.|^token_types\.|\.bias$")
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,12 @@ class StoredTensor:
     type: Type
     ne: tuple[int, ...]
     read: Callable[[], Bytes]
+
+    @classmethod
+    def of(cls, values: ArrayLike) -> StoredTensor:
+        """Numbers that are at hand, as F32."""
+        array = np.asarray(values, np.float32)
+        return cls(F32, array.shape[::-1], lambda: as_bytes(array))
 
     @property
     def nbytes(self) -> int:
@@ -49,6 +62,35 @@ class StoredTensor:
 
         return self if type is self.type else StoredTensor(type, self.ne, read)
 
+    def mapped(self, function: Callable[[NDArray[np.float32]], ArrayLike]) -> StoredTensor:
+        """What a NumPy function makes of the values, as F32 of the same sizes."""
+        return StoredTensor(F32, self.ne, lambda: as_bytes(np.asarray(function(self.floats()), np.float32)))
+
+    def take(self, selection: Selection, dim: int) -> StoredTensor:
+        """A slice, or the given indices, along `ne[dim]`. A block format's rows cannot be cut."""
+        n = len(range(self.ne[dim])[selection] if isinstance(selection, slice) else selection)
+
+        def read() -> Bytes:
+            return as_bytes(self._elements().reshape(*self.ne[dim:][::-1], -1)[..., selection, :])
+
+        return StoredTensor(self.type, (*self.ne[:dim], n, *self.ne[dim + 1 :]), read)
+
+    def transposed(self) -> StoredTensor:
+        """`[n, m, ...]` as `[m, n, ...]`. That crosses a block format's blocks, so it gives F16."""
+        source = self.converted(F16) if self.type.is_quantized else self
+
+        def read() -> Bytes:
+            return as_bytes(source._elements().reshape(self.ne[::-1]).swapaxes(-1, -2))
+
+        return StoredTensor(source.type, (self.ne[1], self.ne[0], *self.ne[2:]), read)
+
+    def reshaped(self, *ne: int) -> StoredTensor:
+        """The same bytes with other sizes."""
+        return replace(self, ne=ne)
+
+    def _elements(self) -> NDArray[Any]:
+        return self.read().view(np.uint8 if self.type.is_quantized else f"u{self.type.type_size}")
+
 
 @dataclass(frozen=True)
 class ModelFiles:
@@ -63,12 +105,26 @@ class ModelFiles:
     paths: tuple[Path, ...] = ()
     folder: Path | None = None
 
+    @property
+    def settings(self) -> Settings:
+        """The architecture's own metadata, without its prefix."""
+        from pyggml.formats.settings import Settings  # which reads files through this module
+
+        prefix = f"{self.metadata.get('general.architecture')}."
+        return Settings({k.removeprefix(prefix): v for k, v in self.metadata.items() if k.startswith(prefix)}, self.name)
+
+    def changed(self, settings: dict[str, Any], tensors: dict[str, StoredTensor] | None = None) -> ModelFiles:
+        """The model with these `settings` set, or removed if they are None, and with `tensors` for all of its own."""
+        metadata = self.metadata | {f"{self.metadata['general.architecture']}.{k}": v for k, v in settings.items()}
+        metadata = {key: value for key, value in metadata.items() if value is not None}
+        return replace(self, metadata=metadata, tensors=self.tensors if tensors is None else tensors)
+
     def converted(self, type: Type) -> ModelFiles:
-        """The model with its matrices in `type`. Norms, biases and expert routers stay as they are."""
+        """The model with its matrices in `type`. What `keeps_precision` stays as it is."""
         output = "output.weight" if "output.weight" in self.tensors else "token_embd.weight"
 
         def type_for(name: str, tensor: StoredTensor) -> Type:
-            if len(tensor.ne) == 1 or is_router(name) or not (tensor.type in FLOATS or tensor.type.is_quantized):
+            if keeps_precision(name, tensor) or not (tensor.type in FLOATS or tensor.type.is_quantized):
                 return tensor.type
             if tensor.ne[0] % type.block_size:
                 return F16 if tensor.type is F32 else tensor.type
@@ -77,9 +133,9 @@ class ModelFiles:
         return replace(self, tensors={name: t.converted(type_for(name, t)) for name, t in self.tensors.items()})
 
 
-def is_router(name: str) -> bool:
-    """Whether the matrix chooses experts. Rounding it would change the choice, so it is kept in F32."""
-    return name.endswith("ffn_gate_inp.weight")
+def keeps_precision(name: str, tensor: StoredTensor) -> bool:
+    """Whether a weight belongs in F32: vectors, biases, convolutions, position tables, and what chooses experts."""
+    return len(tensor.ne) == 1 or bool(_PRECISE.search(name))
 
 
 def as_bytes(array: NDArray[Any]) -> Bytes:

@@ -4,24 +4,38 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 
 from pyggml.graph import ops
 from pyggml.graph.tensor import Tensor
-from pyggml.nn.layers import Linear
+from pyggml.nn.layers import Linear, tap
+from pyggml.nn.step import Step
 from pyggml.nn.weights import Weights
 
 _SOFTMAX, _SIGMOID = 1, 2  # GGUF's numbers for the gating function
 
 
 class Experts:
-    """`[n_embd, n]` to the same, by the router `ffn_gate_inp`, the `ffn_*_exps` weights and the `expert_*` settings."""
+    """`[n_embd, n]` to the same, by the router `ffn_gate_inp`, the `ffn_*_exps` weights and the `expert_*` settings.
 
-    def __init__(self, weights: Weights, n_embd: int, n_hidden: int) -> None:
+    `glu(gate, up)` is the activation. With `normalize`, a token's shares sum to 1, unless the file says otherwise.
+    """
+
+    def __init__(
+        self,
+        weights: Weights,
+        n_embd: int,
+        n_hidden: int,
+        *,
+        normalize: bool = False,
+        glu: Callable[[Tensor, Tensor], Tensor] = ops.swiglu_split,
+    ) -> None:
+        self.index, self.glu = weights.index, glu
         self.n_expert, self.n_used = weights.size("expert_count"), weights.size("expert_used_count")
         self.n_groups = weights.setting("expert_group_count", int, 1) or 1
         self.n_groups_used = weights.size("expert_group_used_count") if self.n_groups > 1 else 1
         self.gating = weights.setting("expert_gating_func", int, _SOFTMAX) or _SOFTMAX
-        self.normalize = weights.setting("expert_weights_norm", bool, False)
+        self.normalize = weights.setting("expert_weights_norm", bool, normalize)
         self.scale = weights.setting("expert_weights_scale", float, 1.0) or 1.0
         if self.gating not in (_SOFTMAX, _SIGMOID):
             raise weights.error(f"expert_gating_func = {self.gating} is not supported; softmax (1) and sigmoid (2) are")
@@ -34,23 +48,48 @@ class Experts:
 
         self.router = Linear(weights, "ffn_gate_inp", n_embd, self.n_expert)
         self.choice_bias = weights.optional("exp_probs_b.bias", self.n_expert)
-        self.gate = weights.tensor("ffn_gate_exps.weight", n_embd, n_hidden, self.n_expert)
-        self.up = weights.tensor("ffn_up_exps.weight", n_embd, n_hidden, self.n_expert)
+        self.gate_up = weights.optional("ffn_gate_up_exps.weight", n_embd, 2 * n_hidden, self.n_expert)
+        if self.gate_up is None:
+            self.gate = weights.tensor("ffn_gate_exps.weight", n_embd, n_hidden, self.n_expert)
+            self.up = weights.tensor("ffn_up_exps.weight", n_embd, n_hidden, self.n_expert)
         self.down = weights.tensor("ffn_down_exps.weight", n_hidden, n_embd, self.n_expert)
+        self.gate_bias = weights.optional("ffn_gate_exps.bias", n_hidden, self.n_expert)
+        self.up_bias = weights.optional("ffn_up_exps.bias", n_hidden, self.n_expert)
+        self.down_bias = weights.optional("ffn_down_exps.bias", n_embd, self.n_expert)
+        self.down_scale = weights.optional("ffn_down_exps.scale", self.n_expert)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        n_embd, n_tokens = x.ne[:2]
-        scores = (ops.soft_max if self.gating == _SOFTMAX else ops.sigmoid)(self.router(x))  # [n_expert, n_tokens]
-        chosen = self._choose(scores if self.choice_bias is None else scores + self.choice_bias)  # [n_used, n_tokens]
+    def route(self, x: Tensor, step: Step | None = None) -> tuple[Tensor, Tensor]:
+        """The experts that each token of `x` goes to, I32 `[n_used, n_tokens]`, and their shares of its result."""
+        logits = tap(step, self.router(x), "ffn_moe_logits", self.index)  # [n_expert, n_tokens]
+        scores = (ops.soft_max if self.gating == _SOFTMAX else ops.sigmoid)(logits)
+        chosen = self._choose(scores if self.choice_bias is None else scores + self.choice_bias)
+        chosen = tap(step, chosen, "ffn_moe_topk", self.index)
         shares = _pick(scores, chosen)
         if self.normalize:
             shares = shares / (ops.sum_rows(shares) + 1e-20)
         if self.scale != 1:
             shares = shares * self.scale
+        if self.down_scale is not None:
+            each = ops.get_rows(self.down_scale.reshape(1, self.n_expert), chosen.reshape(chosen.nelements))
+            shares = shares * each.reshape(*chosen.ne)
+        return chosen, tap(step, shares, "ffn_moe_weights", self.index)
+
+    def __call__(self, x: Tensor, step: Step | None = None, *, routed_by: Tensor | None = None) -> Tensor:
+        n_embd, n_tokens = x.ne[:2]
+        chosen, shares = self.route(x if routed_by is None else routed_by, step)
+
+        def biased(y: Tensor, bias: Tensor | None) -> Tensor:
+            return y if bias is None else ops.add_id(y, bias, chosen)
 
         x = x.reshape(n_embd, 1, n_tokens)
-        hidden = ops.swiglu_split(ops.mul_mat_id(self.gate, x, chosen), ops.mul_mat_id(self.up, x, chosen))
-        y = ops.mul_mat_id(self.down, hidden, chosen) * shares.reshape(1, self.n_used, n_tokens)
+        if self.gate_up is None:
+            gate, up = ops.mul_mat_id(self.gate, x, chosen), ops.mul_mat_id(self.up, x, chosen)
+        else:
+            both, n_hidden = ops.mul_mat_id(self.gate_up, x, chosen), self.down.ne[0]
+            gate, up = both[..., :n_hidden], both[..., n_hidden:]
+        hidden = self.glu(biased(gate, self.gate_bias), biased(up, self.up_bias))  # [n_hidden, n_used, n_tokens]
+        y = ops.mul_mat_id(self.down, tap(step, hidden, "ffn_moe_neurons", self.index), chosen)
+        y = biased(y, self.down_bias) * shares.reshape(1, self.n_used, n_tokens)
         each = (y.view_2d(n_embd, n_tokens, y.nb[2], i * y.nb[1]) for i in range(self.n_used))
         return functools.reduce(ops.add, each)
 

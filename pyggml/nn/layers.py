@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 
 from pyggml.graph import ops
 from pyggml.graph.tensor import Tensor
+from pyggml.nn.step import Step
 from pyggml.nn.weights import Weights
 
 
@@ -32,8 +34,23 @@ class RMSNorm:
         return ops.mul(ops.rms_norm(x, self.eps), self.weight)
 
 
+class LayerNorm:
+    """Centres and normalizes rows of `n` values, multiplies them by `<name>.weight` and adds any `<name>.bias`."""
+
+    def __init__(self, weights: Weights, name: str, n: int) -> None:
+        self.weight, self.bias = weights.tensor(f"{name}.weight", n), weights.optional(f"{name}.bias", n)
+        self.eps = weights.setting("attention.layer_norm_epsilon", float)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        y = ops.mul(ops.norm(x, self.eps), self.weight)
+        return y if self.bias is None else ops.add(y, self.bias)
+
+
 class FeedForward:
-    """`ffn_down(activation(ffn_gate(x)) * ffn_up(x))`, from `[n_embd, n]` to the same. `suffix` ends those names."""
+    """`ffn_down(activation(ffn_gate(x)) * ffn_up(x))`, from `[n_embd, n]` to the same. `suffix` ends those names.
+
+    Given a `step`, it names what enters `ffn_down` `ffn_neurons`.
+    """
 
     def __init__(
         self,
@@ -47,10 +64,33 @@ class FeedForward:
         self.gate = Linear(weights, f"ffn_gate{suffix}", n_embd, n_hidden)
         self.up = Linear(weights, f"ffn_up{suffix}", n_embd, n_hidden)
         self.down = Linear(weights, f"ffn_down{suffix}", n_hidden, n_embd)
-        self.activation = activation
+        self.activation, self._neurons = activation, (f"ffn_neurons{suffix}", weights.index)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.down(ops.mul(self.activation(self.gate(x)), self.up(x)))
+    def __call__(self, x: Tensor, step: Step | None = None) -> Tensor:
+        return self.down(tap(step, ops.mul(self.activation(self.gate(x)), self.up(x)), *self._neurons))
+
+
+class MLP:
+    """`ffn_down(activation(ffn_up(x)))`: `FeedForward` without a gate."""
+
+    def __init__(
+        self, weights: Weights, n_embd: int, n_hidden: int, *, activation: Callable[[Tensor], Tensor] = ops.gelu
+    ) -> None:
+        self.up, self.down = Linear(weights, "ffn_up", n_embd, n_hidden), Linear(weights, "ffn_down", n_hidden, n_embd)
+        self.activation, self._neurons = activation, ("ffn_neurons", weights.index)
+
+    def __call__(self, x: Tensor, step: Step | None = None) -> Tensor:
+        return self.down(tap(step, self.activation(self.up(x)), *self._neurons))
+
+
+def tap(step: Step | None, x: Tensor, name: str, index: int | None) -> Tensor:
+    """`step.tap`, for a layer that can also be called without a step."""
+    return x if step is None else step.tap(name, x, index)
+
+
+def apply(layer: Callable[..., Tensor], x: Tensor, step: Step) -> Tensor:
+    """`layer(x, step=step)`, so that it can name its tensors, or `layer(x)` if it takes no `step`."""
+    return layer(x, step=step) if "step" in inspect.signature(layer).parameters else layer(x)
 
 
 def softcap(x: Tensor, cap: float) -> Tensor:

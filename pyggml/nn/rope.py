@@ -15,7 +15,8 @@ class Rope:
     """Turns the first `n_dims` values of each head by its position. `neox` pairs values half of that apart.
 
     `factor` stretches the positions: evenly, or by YaRN if `yarn_context` (the length in training) is set. `divisors`
-    slow each frequency down (Llama 3). The turned values are multiplied by `magnitude`.
+    slow each frequency down (Llama 3). The turned values are multiplied by `magnitude`. With `truncate`, the ends of
+    YaRN's ramp are rounded outward.
     """
 
     n_dims: int
@@ -27,10 +28,11 @@ class Rope:
     beta_slow: float = 1.0
     magnitude: float = 1.0
     divisors: Tensor | None = None
+    truncate: bool = True
 
     @classmethod
-    def read(cls, weights: Weights, head_dim: int, *, neox: bool = False) -> Rope:
-        """The rotation that a model's `rope.*` settings describe."""
+    def read(cls, weights: Weights, head_dim: int, *, neox: bool = False, truncate: bool = True) -> Rope:
+        """The rotation that a model's `rope.*` settings describe. `truncate` holds unless they say."""
         n_dims, base = weights.size("rope.dimension_count", head_dim), weights.setting("rope.freq_base", float, 1e4)
         kind = weights.setting("rope.scaling.type", str, "linear")
         factor = weights.setting("rope.scaling.factor", float, weights.setting("rope.scale_linear", float, 1.0)) or 1.0
@@ -57,6 +59,7 @@ class Rope:
             beta_slow=betas[1],
             magnitude=magnitude,
             divisors=weights.optional("rope_freqs.weight", n_dims // 2),
+            truncate=weights.setting("rope.scaling.yarn_truncate", bool, truncate),
         )
 
     def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
@@ -83,4 +86,5 @@ class Rope:
             attn_factor=magnitude,
             beta_fast=self.beta_fast,
             beta_slow=self.beta_slow,
+            truncate=self.truncate,
         )

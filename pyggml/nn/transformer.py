@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 from pyggml.graph import ops
 from pyggml.graph.tensor import Tensor
-from pyggml.kv.buffers import CacheLayout
+from pyggml.kv.layouts import Layout
 from pyggml.nn.layers import Linear, RMSNorm
 from pyggml.nn.step import Step
 from pyggml.nn.weights import Weights
 
 
-class Block(Protocol):
+class Layer(Protocol):
     """One layer of a model: it says what it caches, and maps `[n_embd, n_tokens]` to the same."""
 
-    layout: CacheLayout
+    @property
+    def layout(self) -> Layout: ...
 
     def __call__(self, x: Tensor, step: Step) -> Tensor: ...
 
@@ -42,12 +43,21 @@ class Transformer(ABC):
         )
 
     @abstractmethod
-    def block(self, weights: Weights, index: int) -> Block:
-        """Makes one block from its weights: a callable `(x, step)` with a `layout`, which is a `CacheLayout`."""
+    def block(self, weights: Weights, index: int) -> Layer:
+        """Makes one block from its weights: a callable `(x, step)` with a `layout`, which says what it keeps."""
 
     def final_norm(self, weights: Weights) -> Callable[[Tensor], Tensor]:
         """Makes the norm that follows the last block."""
         return RMSNorm(weights, "output_norm", self.n_embd)
+
+    @classmethod
+    def assumed_by_llama_cpp(cls, keys: dict[str, Any]) -> dict[str, Any]:
+        """The values that llama.cpp takes without reading a file's `keys`. `convert` warns where they differ."""
+        return {
+            "rope.scaling.yarn_beta_fast": 32.0,
+            "rope.scaling.yarn_beta_slow": 1.0,
+            "rope.scaling.yarn_truncate": True,
+        }
 
     def for_context(self, n_ctx: int) -> Transformer:
         """The network for a context of so many cells: this one, unless the arithmetic depends on that size."""
@@ -61,10 +71,14 @@ class Transformer(ABC):
         """The output layer, from normalized `[n_embd, n]` to `[n_vocab, n]`."""
         return self.output(x)
 
+    def block_arguments(self, x: Tensor, step: Step) -> list[tuple[Tensor, ...]]:
+        """What each block is called with after `(x, step)`, given the embeddings `x`: usually nothing."""
+        return [()] * len(self.blocks)
+
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         """From embeddings `[n_embd, n_tokens]` to the logits of the wanted rows."""
         x = step.tap("inp_embd", x)
-        for index, block in enumerate(self.blocks):
-            x = step.tap("l_out", step.wanted_rows(block(x, step), index), index)
+        for index, (block, more) in enumerate(zip(self.blocks, self.block_arguments(x, step), strict=True)):
+            x = step.tap("l_out", step.wanted_rows(block(x, step, *more), index), index)
         x = step.tap("result_norm", self.output_norm(x))
         return step.tap("result_output", self.logits(x))

@@ -10,11 +10,14 @@ import numpy as np
 from pyggml.errors import ModelError
 from pyggml.formats import ModelFiles
 from pyggml.formats.settings import Settings
+from pyggml.formats.stored import Selection, keeps_precision
 from pyggml.graph.leaves import constant
 from pyggml.graph.tensor import Tensor
 from pyggml.graph.types import F32, REALS
 
 T = TypeVar("T", int, float, bool, str)
+
+_OTHER_MODELS = ("v.", "a.", "mm.", "mtp.")  # vision and audio towers, their projectors, and a model for drafts
 
 # Settings that change a model's arithmetic, and the values with which they do not.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -29,8 +32,6 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "logit_scale": (0, 1),
     "residual_scale": (0, 1),
     "rope.scaling.alpha": (0,),
-    "rope.scaling.yarn_attn_factor": (1,),
-    "rope.scaling.yarn_ext_factor": (1,),
     "rope.scaling.yarn_log_multiplier": (0,),
 }
 
@@ -39,10 +40,12 @@ class Weights:
     """Weights under GGUF's names, and settings under GGUF's keys without the architecture's prefix.
 
     Whatever is missing, has another shape or is of the wrong kind raises `ModelError`. No weight is read here.
+    In the weights of a block, `index` is its number, and a setting that lists a value for each block gives its own.
     """
 
     def __init__(self, files: ModelFiles, *, repack: bool = True) -> None:
-        self._files, self._repack = files, repack
+        self.index: int | None = None
+        self._tensors, self._repack = dict(files.tensors), repack
         self._settings = Settings(files.metadata, files.name)
         self._architecture = self._settings.get("general.architecture", str)
         self._prefix = ""
@@ -52,36 +55,32 @@ class Weights:
     def block(self, index: int) -> Weights:
         """The weights of one block, so that `attn_q.weight` means `blk.<index>.attn_q.weight`."""
         block = copy.copy(self)
-        block._prefix = f"blk.{index}."
+        block.index, block._prefix = index, f"blk.{index}."
         return block
 
     def __contains__(self, name: str) -> bool:
-        return self._find(name) in self._files.tensors
+        return self._find(name) in self._tensors
 
     def _find(self, name: str) -> str:
-        return (
-            name
-            if name in self._files.tensors and self._prefix + name not in self._files.tensors
-            else self._prefix + name
-        )
+        return name if name in self._tensors and self._prefix + name not in self._tensors else self._prefix + name
 
     def ne(self, name: str) -> tuple[int, ...]:
         """The four sizes of a weight."""
         if name not in self:
             raise self.error(f"the weight {self._find(name)} is missing")
-        return (*self._files.tensors[self._find(name)].ne, 1, 1, 1)[:4]
+        return (*self._tensors[self._find(name)].ne, 1, 1, 1)[:4]
 
     def tensor(self, name: str, *ne: int) -> Tensor:
-        """The weight, which must have these sizes, as a read-only leaf. Vectors come as F32."""
+        """The weight, which must have these sizes, as a read-only leaf. Vectors, biases and routers come as F32."""
         found = self.ne(name)
         name = self._find(name)
-        stored = self._files.tensors[name]
+        stored = self._tensors[name]
         if found != (*ne, 1, 1, 1)[:4] or not all(ne):
             raise self.error(f"{name} has sizes {list(stored.ne)}, but the metadata implies {list(ne)}")
         if stored.type not in REALS:
             raise self.error(f"{name} is of type {stored.type}, which cannot be a weight")
         if name not in self._leaves:
-            if len(ne) == 1 and stored.type is not F32:
+            if (len(ne) == 1 or keeps_precision(name, stored)) and stored.type is not F32:
                 leaf = constant(F32, ne, lambda: stored.floats().reshape(-1).view(np.uint8), name=name)
             else:
                 leaf = constant(stored.type, ne, stored.read, name=name, repack=self._repack)
@@ -92,15 +91,55 @@ class Weights:
         """As `tensor`, or None if the model has no such weight."""
         return self.tensor(name, *ne) if name in self else None
 
+    def split(self, name: str, *, groups: int = 1, **parts: int) -> None:
+        """If the model has the fused layer `name`, presents it as `parts`, each with so many of its rows.
+
+        With `groups`, the parts take turns that many times, as when each head has a query and then a gate.
+        """
+        if f"{name}.weight" not in self or any(part != name and f"{part}.weight" in self for part in parts):
+            return
+        n_rows = groups * sum(parts.values())
+        for suffix, dim in (("weight", 1), ("bias", 0)):
+            if (fused := self._tensors.pop(self._prefix + f"{name}.{suffix}", None)) is None:
+                continue
+            if fused.ne[dim:] != (n_rows,) or (fused.type.is_quantized and not dim):
+                found = f"{self._prefix}{name}.{suffix} is {fused.type} {list(fused.ne)}"
+                raise self.error(f"{found}, but the metadata implies {n_rows} rows")
+            start = 0
+            for part, n in parts.items():
+                rows: Selection = slice(start, start := start + n)
+                if groups > 1:
+                    rows = np.arange(n_rows).reshape(groups, -1)[:, rows].reshape(-1)
+                self._tensors[self._prefix + f"{part}.{suffix}"] = fused.take(rows, dim)
+
+    def ignore(self, *names: str) -> None:
+        """Lets the model have these weights or settings, which the architecture is right not to use."""
+        for name in names:
+            self._keys_read.add(name)
+            self._tensors.pop(self._prefix + name, None)
+
     def setting(self, key: str, kind: type[T], default: T | None = None) -> T:
         """A setting of that kind; numbers are finite and not negative. Without a default it must be present."""
-        self._keys_read.add(key)
-        return self._settings.get(f"{self._architecture}.{key}", kind, default)
+        return self._holding(key).get(f"{self._architecture}.{key}", kind, default)
 
     def size(self, key: str, default: int | None = None) -> int:
         """A setting that is a whole number above zero."""
+        return self._holding(key).size(f"{self._architecture}.{key}", default)
+
+    def flag(self, key: str, default: bool) -> bool:
+        """A setting that is true or false, which files also write as 1 or 0."""
+        value = self._holding(key).values.get(f"{self._architecture}.{key}")
+        return bool(value) if type(value) is int and value in (0, 1) else self.setting(key, bool, default)
+
+    def _holding(self, key: str) -> Settings:
+        """Settings in which the key has one value: of a list, this block's."""
         self._keys_read.add(key)
-        return self._settings.size(f"{self._architecture}.{key}", default)
+        value = self._settings.values.get(name := f"{self._architecture}.{key}")
+        if self.index is None or not isinstance(value, list | np.ndarray):
+            return self._settings
+        if len(value) != (n_blocks := self._settings.size(f"{self._architecture}.block_count")):
+            raise self.error(f"{key} has {len(value)} entries for {n_blocks} blocks")
+        return Settings({name: np.asarray(value[self.index]).tolist()}, self._settings.origin)
 
     def window(self, index: int, *, period: int = 0, default: int = 0) -> int | None:
         """The window of a block, or None if it sees everything.
@@ -108,11 +147,8 @@ class Weights:
         Unless the file has a pattern of its own, the last block of each `period` sees everything.
         """
         key = "attention.sliding_window_pattern"
-        pattern = self._settings.values.get(f"{self._architecture}.{key}")
-        if isinstance(pattern, list | np.ndarray):
-            if len(pattern) != self.size("block_count"):
-                raise self.error(f"{key} has {len(pattern)} entries for {self.size('block_count')} blocks")
-            windowed = bool(pattern[index])
+        if isinstance(self._settings.values.get(f"{self._architecture}.{key}"), list | np.ndarray):
+            windowed = self.block(index).flag(key, True)
         else:
             period = self.setting(key, int, period)
             windowed = not period or index % period < period - 1
@@ -128,7 +164,8 @@ def refuse_leftovers(weights: Weights) -> None:
     architecture = weights._architecture
     n_blocks, n_draft = weights.size("block_count"), weights.setting("nextn_predict_layers", int, 0)
     drafts = tuple(f"blk.{i}." for i in range(n_blocks - n_draft, n_blocks))  # these only guess tokens further ahead
-    unused = [name for name in weights._files.tensors if name not in weights._leaves and not name.startswith(drafts)]
+    skipped = (*drafts, *_OTHER_MODELS)
+    unused = [name for name in weights._tensors if name not in weights._leaves and not name.startswith(skipped)]
     if unused:
         raise weights.error(
             f"{architecture} with {n_blocks} blocks has no use for {len(unused)} of the weights, such as "

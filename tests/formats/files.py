@@ -10,6 +10,10 @@ import safetensors.numpy
 
 REFERENCE = Path(__file__).parents[1] / "data" / "reference-models"
 MODELS = ["llama", "qwen2", "qwen3", "gemma2", "gemma2-27b-rule", "gemma3", "deepseek-v2-lite", "deepseek-v3"]
+MORE_MODELS = [
+    *("qwen3.5", "lfm2", "gemma4", "gpt-oss", "gpt-oss-mxfp4", "glm4-moe-lite"),
+    *("qwen3-moe", "mixtral", "phi3", "smollm3"),
+]
 
 
 def checkpoint_copy(parent, model, **changes):

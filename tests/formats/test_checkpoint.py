@@ -6,7 +6,7 @@ import pytest
 
 from pyggml import ModelError
 from pyggml.formats import open_model
-from tests.formats.files import MODELS, REFERENCE, checkpoint_copy, read_weights, write_gguf, write_weights
+from tests.formats.files import MODELS, MORE_MODELS, REFERENCE, checkpoint_copy, read_weights, write_gguf, write_weights
 
 
 def assert_same_model(got, want):
@@ -29,6 +29,37 @@ def test_translation_equals_llama_cpps_conversion(model):
     wanted = {key: field.contents() for key, field in converted.fields.items() if key.startswith(architecture)}
     assert len(wanted) >= 8
     assert {key: files.metadata.get(key) for key in wanted} == wanted
+
+
+@pytest.mark.parametrize("model", MORE_MODELS)
+def test_weights_equal_llama_cpps_conversion_but_for_drafts_and_stacking(model):
+    ours = {name: tensor.floats() for name, tensor in open_model(REFERENCE / model).tensors.items()}
+    stacks = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
+    converted = gguf.GGUFReader(REFERENCE / model / "model.gguf")
+    draft = tuple(t.name.partition("nextn")[0] for t in converted.tensors if "nextn" in t.name)
+    for want in (tensor for tensor in converted.tensors if not tensor.name.startswith(draft)):
+        module = want.name.split(".")[-2]
+        got = np.concatenate([ours.pop(want.name.replace(module, part)) for part in stacks.get(module, [module])])
+        values = gguf.dequantize(want.data, want.tensor_type)
+        np.testing.assert_allclose(got, values, rtol=1e-6, atol=1e-7, err_msg=want.name)
+    assert not ours
+
+
+@pytest.mark.parametrize("type", [np.float32, "bfloat16"])
+@pytest.mark.parametrize("change", [0, 1])
+def test_a_tied_output_layer_is_dropped_only_if_it_equals_the_embeddings(tmp_path, type, change):
+    folder = checkpoint_copy(tmp_path, "qwen2")
+    weights = read_weights(folder)
+    head = weights["model.embed_tokens.weight"].astype(type)
+    head[-1, -1] += change
+    write_weights(folder, weights | {"lm_head.weight": head})
+    assert ("output.weight" in open_model(folder).tensors) == change
+
+
+def test_tied_embeddings_may_be_saved_as_the_output_layer(tmp_path):
+    folder = checkpoint_copy(tmp_path, "qwen2")
+    write_weights(folder, {k.replace("model.embed_tokens", "lm_head"): v for k, v in read_weights(folder).items()})
+    assert_same_model(open_model(folder), open_model(REFERENCE / "qwen2"))
 
 
 def test_gemma_states_its_attention_scale():
@@ -103,7 +134,7 @@ def test_mistral_keeps_its_window(tmp_path):
 @pytest.mark.parametrize(
     ("model", "change", "message"),
     [
-        ("llama", {"model_type": "mamba"}, "'mamba' is not supported; these are: llama"),
+        ("llama", {"model_type": "mamba"}, "'mamba' is not supported; these are: .*llama"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
         ("llama", {"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
@@ -119,11 +150,15 @@ def test_mistral_keeps_its_window(tmp_path):
         ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
         ("qwen2", {"tie_word_embeddings": False}, "lack lm_head"),
         ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, "use_sliding_window"),
-        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4, "truncate": False}}, "truncate"),
+        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4, "extrapolation_factor": 2}}, "extrapolation_factor"),
         ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
-        ("deepseek-v3", {"rope_interleave": False}, "rope_interleave"),
-        ("deepseek-v3", {"rope_scaling": {"mscale": 0.5}}, "mscale"),
+        ("deepseek-v2-lite", {"rope_interleave": False}, "rope_interleave"),
+        ("glm4-moe-lite", {"scoring_func": "softmax"}, "scoring_func"),
+        ("lfm2", {"layer_types": ["conv"] * 4 + ["mamba"]}, "layer_types should hold full_attention or conv"),
+        ("smollm3", {"no_rope_layers": [1, 0]}, "no_rope_layers"),
+        ("phi3", {"rope_parameters": {"rope_type": "longrope", "long_factor": [0]}}, "long_factor"),
+        ("gpt-oss", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
         ("deepseek-v3", {"v_head_dim": 16}, "attn_kv_b.weight has sizes"),
     ],
 )

@@ -36,18 +36,21 @@ def test_wrong_weights_are_named(tensors, message):
 @pytest.mark.parametrize(
     ("name", "key", "value", "message"),
     [
-        ("llama", "general.architecture", "mamba", "'mamba' is not supported; these are: deepseek2"),
+        ("llama", "general.architecture", "mamba", "'mamba' is not supported; these are: .*deepseek2"),
         ("llama", "llama.block_count", 1, "no use for 9 of the weights"),
         ("llama", "llama.block_count", 2**31 - 1, "blk.2.attn_norm.weight is missing"),
         ("llama", "llama.attention.head_count_kv", 3, "4 heads cannot share 3"),
-        ("llama", "llama.attention.head_count", [4, 4], "should be of type int"),
+        ("llama", "llama.attention.head_count", [4, 4, 4], "3 entries for 2 blocks"),
         ("llama", "llama.embedding_length", None, "embedding_length is missing"),
         ("llama", "llama.vocab_size", 385, "token_embd.weight has sizes"),
         ("llama", "llama.rope.dimension_count", 34, "fit in a head of 32"),
         ("llama", "llama.rope.scaling.type", "longrope", "'longrope' is not supported"),
         ("llama", "llama.attention.causal", False, "causal = False is not supported"),
         ("llama", "llama.final_logit_softcapping", 30.0, "final_logit_softcapping = 30.0 is not supported"),
-        ("llama", "llama.expert_count", 8, "without experts"),
+        ("llama", "llama.expert_count", 8, "expert_used_count is missing"),
+        ("gemma4", "gemma4.attention.shared_kv_layers", 7, "block 1 no earlier block"),
+        ("qwen3.5", "qwen35.ssm.group_count", 3, "cannot share 3 key heads"),
+        ("phi3", "phi3.attention.head_count_kv", 1, r"attn_qkv.weight is F16 \[64, 192\].* 128 rows"),
         ("gemma3", "gemma3.attention.sliding_window_pattern", [True], "1 entries for 7 blocks"),
         ("deepseek-v3", "deepseek2.expert_used_count", 5, "cannot pick 5 of 8"),
         ("deepseek-v3", "deepseek2.expert_gating_func", 4, "expert_gating_func = 4"),
@@ -59,7 +62,7 @@ def test_wrong_settings_are_named(name, key, value, message):
         changed(name, {key: value})
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2", "gemma3", "deepseek-v3"])
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gemma3", "deepseek-v3", "qwen3.5", "gemma4"])
 @given(data=st.data())
 def test_any_changed_setting_is_refused_or_runs(name, data):
     keys = [key for key in model(name).metadata if not key.startswith(("general", "tokenizer"))]

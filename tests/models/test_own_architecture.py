@@ -3,44 +3,71 @@
 import re
 from pathlib import Path
 
-import numpy as np
 import pyggml_models
 import pytest
+from pyggml_models import llama, qwen2
 
 import pyggml as gg
-from pyggml.formats import open_model
-from tests.formats.files import REFERENCE, write_gguf
-from tests.runtime.reference import assert_close, assert_greedy, expected
+from pyggml import nn
+from tests.formats.files import REFERENCE, checkpoint_copy
+from tests.runtime.reference import assert_close, assert_greedy, changed, expected
 
 ROOT = Path(__file__).parents[2]
+EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/adding-a-model.md").read_text("utf-8"), re.DOTALL)
 
 
-@pytest.fixture
-def phi3_file(tmp_path):
-    """Qwen 2 computes the same as Phi-3, whose matrices are joined."""
-    files = open_model(REFERENCE / "qwen2" / "model.gguf")
-    arrays = {name: stored.floats() for name, stored in files.tensors.items()}
-    for block in ("blk.0", "blk.1"):
-        for kind in ("weight", "bias"):
-            arrays[f"{block}.attn_qkv.{kind}"] = np.concatenate([arrays.pop(f"{block}.attn_{x}.{kind}") for x in "qkv"])
-        arrays[f"{block}.ffn_up.weight"] = np.concatenate(
-            [arrays.pop(f"{block}.ffn_{x}.weight") for x in ("gate", "up")]
-        )
-    metadata = {key.replace("qwen2", "phi3"): value for key, value in files.metadata.items() if key.startswith("qwen2")}
-    yield write_gguf(tmp_path / "phi3.gguf", {"general.architecture": "phi3"} | metadata, arrays)
-    pyggml_models.ARCHITECTURES.pop("phi3", None)
+@pytest.fixture(autouse=True)
+def own_tables(monkeypatch):
+    for table in ("ARCHITECTURES", "CHECKPOINTS", "UPGRADES"):
+        monkeypatch.setattr(pyggml_models, table, dict(getattr(pyggml_models, table)))
 
 
-def test_the_guides_architecture_loads_once_it_is_registered(phi3_file):
-    with pytest.raises(gg.ModelError, match=r"pyggml_models\.register"):
-        gg.load(phi3_file)
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/adding-a-model.md").read_text("utf-8"), re.DOTALL)[1], {})
-
-    model, (tokens, logits) = gg.load(phi3_file), expected("qwen2")
-    for flash_attn in (True, False):
-        assert_close(model.context(flash_attn=flash_attn).decode(tokens, n_logits=70), logits[10:])
+@pytest.mark.parametrize("file", ["model.gguf", ""], ids=["gguf", "checkpoint"])
+@pytest.mark.parametrize("example", [0, 1])
+def test_the_guides_architectures_replace_the_built_in_one(example, file):
+    exec(EXAMPLES[example], names := {})
+    model, (tokens, logits) = gg.load(REFERENCE / "phi3" / file), expected("phi3")
+    assert type(model.network) is names["Phi3"]
+    assert_close(model.context(flash_attn=bool(file)).decode(tokens, n_logits=70), logits[10:])
     assert model.context().trace(tokens, "Qcur-1")["Qcur-1"].shape == (80, 2, 32)
-    assert_greedy("qwen2", tokens, gg.LLM(model).generate(tokens, temperature=0, max_tokens=5).token_ids)
+    assert_greedy("phi3", tokens, gg.LLM(model).generate(tokens, temperature=0, max_tokens=5).token_ids)
+
+
+def test_a_new_family_loads_its_checkpoint_and_converts_it(tmp_path):
+    from pyggml.cli.convert import convert
+
+    folder, (tokens, logits) = checkpoint_copy(tmp_path, "phi3", model_type="mine"), expected("phi3")
+    with pytest.raises(gg.ModelError, match=r"pyggml_models\.register"):
+        gg.load(folder)
+    exec(EXAMPLES[0].replace('"phi3"', '"mine"'), {})
+    convert(str(folder), tmp_path / "mine.gguf")
+    model = gg.load(tmp_path / "mine.gguf")
+    assert model.metadata["general.architecture"] == "mine"
+    assert_close(model.context().decode(tokens, n_logits=None), logits)
+
+
+def test_a_subclass_may_replace_any_step_of_a_block():
+    class OneArgument(nn.FeedForward):
+        def __call__(self, x):
+            return super().__call__(x)
+
+    class Block(qwen2.Block):
+        def __init__(self, weights, index):
+            super().__init__(weights, index)
+            self.attn_q_norm, self.attn_k_norm = (nn.RMSNorm(weights, f"attn_{x}_norm", self.head_dim) for x in "qk")
+            self.ffn = OneArgument(weights, self.n_embd, weights.size("feed_forward_length"))
+
+        def queries_and_keys(self, h):
+            q, k = super().queries_and_keys(h)
+            return self.attn_q_norm(q), self.attn_k_norm(k)
+
+    class Mine(llama.Llama):
+        def block(self, weights, index):
+            return Block(weights, index)
+
+    pyggml_models.register("qwen3", Mine)
+    tokens, logits = expected("qwen3")
+    assert_close(changed("qwen3").context().decode(tokens, n_logits=None), logits)
 
 
 def test_only_a_transformer_can_be_registered():

@@ -1,0 +1,213 @@
+"""Gemma 4 (text), dense and MoE: Gemma 3 with larger heads in the blocks that see everything, and a norm on V.
+
+In the small models the last blocks compute no keys or values, and each block gets an embedding of its own. No norm
+has a `+ 1`, and attention scores are not scaled.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+import pyggml as gg
+from pyggml import Tensor, nn
+
+from . import gemma2, gemma3, register
+
+
+def bare_norm(x: Tensor, like: nn.RMSNorm) -> Tensor:
+    """A norm that has no weight, so that no tensor shows it."""
+    return gg.rms_norm(x, like.eps)
+
+
+class Attention(nn.SelfAttention):
+    """One of the last `shared_kv_layers` reads the cache of the last block before those that has its kind of window."""
+
+    def __init__(self, weights: nn.Weights, index: int) -> None:
+        def window_of(block: int) -> int | None:
+            return weights.window(block, period=6)
+
+        window, source = window_of(index), None
+        n_own = weights.size("block_count") - weights.setting("attention.shared_kv_layers", int, 0)
+        if index >= n_own:
+            source = max((block for block in range(n_own) if window_of(block) == window), default=None)
+            if source is None:
+                raise weights.error(f"attention.shared_kv_layers leaves block {index} no earlier block to share with")
+        if window is None:
+            head_dim = weights.size("attention.key_length")
+            rope = nn.Rope.read(weights, head_dim, neox=True)  # the divisors in rope_freqs hold most pairs still
+        else:
+            head_dim = weights.size("attention.key_length_swa")
+            rope = gemma3.window_rope(weights, weights.size("rope.dimension_count_swa", head_dim))
+            if rope.n_dims % 2 or rope.n_dims > head_dim:
+                raise weights.error(f"rope.dimension_count_swa must be even, and fit in a head of {head_dim}")
+        v_from_k = window is None and "attn_v.weight" not in weights and "attn_qkv.weight" not in weights
+        options: dict[str, Any] = dict(window=window, head_dim=head_dim, v_from_k=v_from_k, source=source)
+        super().__init__(weights, index, rope=rope, scale=1.0, qk_norm=True, **options)
+
+    def values(self, h: Tensor) -> Tensor:
+        return bare_norm(super().values(h), self.attn_q_norm)
+
+
+class Mixture:
+    """The dense layer stays, and routed experts work beside it."""
+
+    def __init__(self, weights: nn.Weights, n_embd: int) -> None:
+        n_hidden = weights.size("expert_feed_forward_length")
+        self.experts = nn.Experts(weights, n_embd, n_hidden, normalize=True, glu=gg.geglu_split)
+        self.router_scale = weights.tensor("ffn_gate_inp.scale", n_embd)
+        self.after_dense, self.before, self.after = (
+            nn.RMSNorm(weights, name, n_embd) for name in ("post_ffw_norm_1", "pre_ffw_norm_2", "post_ffw_norm_2")
+        )
+
+    def __call__(self, x: Tensor, dense: Tensor, step: nn.Step) -> Tensor:
+        routed_by = bare_norm(x, self.before) * self.router_scale * x.ne[0] ** -0.5
+        return self.after_dense(dense) + self.after(self.experts(self.before(x), step, routed_by=routed_by))
+
+
+class Block(nn.Block):
+    """Has a norm after each sublayer too, and scales the whole stream at its end."""
+
+    def __init__(self, weights: nn.Weights, index: int) -> None:
+        n_embd = weights.size("embedding_length")
+        ffn = nn.FeedForward(weights, n_embd, weights.size("feed_forward_length"), activation=gg.gelu)
+        super().__init__(weights, index, Attention(weights, index), ffn)
+        self.post_attention_norm = nn.RMSNorm(weights, "post_attention_norm", n_embd)
+        self.post_ffw_norm = nn.RMSNorm(weights, "post_ffw_norm", n_embd)
+        self.mixture = Mixture(weights, n_embd) if "ffn_gate_inp.weight" in weights else None
+        self.output_scale = weights.optional("layer_output_scale.weight", 1)
+        if n := weights.setting("embedding_length_per_layer_input", int, 0):
+            self.inp_gate, self.proj = nn.Linear(weights, "inp_gate", n_embd, n), nn.Linear(weights, "proj", n, n_embd)
+            self.post_norm = nn.RMSNorm(weights, "post_norm", n_embd)
+
+    def attend(self, x: Tensor, step: nn.Step) -> Tensor:
+        return step.tap("attn_post_norm", self.post_attention_norm(super().attend(x, step)), self.index)
+
+    def feed_forward(self, x: Tensor, step: nn.Step) -> Tensor:
+        y = self.ffn(step.tap("ffn_norm", self.ffn_norm(x), self.index), step)
+        y = step.tap("ffn_out", self.mixture(x, y, step) if self.mixture else y, self.index)
+        return step.tap("ffn_post_norm", self.post_ffw_norm(y), self.index)
+
+    def __call__(self, x: Tensor, step: nn.Step, own_input: Tensor | None = None) -> Tensor:
+        x = super().__call__(x, step)
+        if own_input is not None:
+            x = x + self.post_norm(self.proj(gg.gelu(self.inp_gate(x)) * step.wanted_rows(own_input, self.index)))
+        return x if self.output_scale is None else x * self.output_scale
+
+
+class Gemma4(nn.Transformer):
+    """GGUF's `gemma4`."""
+
+    def __init__(self, weights: nn.Weights) -> None:
+        super().__init__(weights)
+        self.softcap = weights.setting("final_logit_softcapping", float, 0.0)
+        self.n_own = n = weights.setting("embedding_length_per_layer_input", int, 0)
+        if n:
+            width, n_rows = n * len(self.blocks), weights.ne("per_layer_token_embd.weight")[1]
+            self.per_layer_token_embd = weights.tensor("per_layer_token_embd.weight", width, n_rows)
+            self.per_layer_model_proj = nn.Linear(weights, "per_layer_model_proj", self.n_embd, width)
+            self.per_layer_proj_norm = nn.RMSNorm(weights, "per_layer_proj_norm", n)
+
+    def block(self, weights: nn.Weights, index: int) -> Block:
+        return Block(weights, index)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return super().embed(tokens) * math.sqrt(self.n_embd)
+
+    def logits(self, x: Tensor) -> Tensor:
+        return nn.softcap(super().logits(x), self.softcap)
+
+    def block_arguments(self, x: Tensor, step: nn.Step) -> list[tuple[Tensor, ...]]:
+        """Each block's own input, `[n_own, n_tokens]`: a projection of the embedding, mixed with a row of a table."""
+        if not (n := self.n_own):
+            return super().block_arguments(x, step)
+        if step.tokens is None:
+            raise ValueError("this Gemma 4 looks each token up again in every layer, so it needs tokens, not embeddings")
+        projected = nn.split_heads(self.per_layer_model_proj(x) * self.n_embd**-0.5, len(self.blocks))
+        projected = self.per_layer_proj_norm(projected).reshape(n * len(self.blocks), x.ne[1])
+        inputs = (projected + gg.get_rows(self.per_layer_token_embd, step.tokens) * math.sqrt(n)) * math.sqrt(0.5)
+        inputs = step.tap("inp_per_layer", inputs)
+        return [(inputs[..., i * n : (i + 1) * n],) for i in range(len(self.blocks))]
+
+
+class Checkpoint(nn.Checkpoint):
+    """The blocks that see everything have sizes and a rope of their own."""
+
+    defaults = dict(
+        vocab_size=262144, hidden_size=2304, intermediate_size=9216, num_hidden_layers=30, num_attention_heads=8,
+        num_key_value_heads=4, head_dim=256, max_position_embeddings=131072, rms_norm_eps=1e-6, sliding_window=512,
+        hidden_size_per_layer_input=256, tie_word_embeddings=True,
+        rope_parameters=dict(
+            sliding_attention=dict(rope_theta=1e4),
+            full_attention=dict(rope_type="proportional", partial_rotary_factor=0.25, rope_theta=1e6),
+        ),
+    )  # fmt: skip
+    names = gemma2.GemmaCheckpoint.names | {
+        "router.scale": "ffn_gate_inp.scale",
+        "router.per_expert_scale": "ffn_down_exps.scale",
+    }
+    rope_types = ("default", "proportional", "linear", "yarn")
+    partial_rope = True
+
+    def check_activation(self) -> None:
+        self.config.require("hidden_activation", "gelu_pytorch_tanh")
+
+    def keys(self) -> dict[str, Any]:
+        keys, config, n = super().keys(), self.config, self.n_layer
+        windowed = self.layers_of("sliding_attention", "full_attention") or [(i + 1) % 6 != 0 for i in range(n)]
+        windowed[-1] = False  # as transformers insists
+        n_shared = config.get("num_kv_shared_layers", int, 0)
+        head_dim, n_head_kv = self.full_sizes(windowed)
+        local = config.section("rope_parameters").section("sliding_attention")
+        local.require("rope_type", "default")
+        keys |= {f"attention.{x}_length": head_dim for x in ("key", "value")}
+        keys |= {f"attention.{x}_length_swa": self.head_size for x in ("key", "value")}
+        keys |= {
+            "attention.sliding_window": config.size("sliding_window"),
+            "attention.sliding_window_pattern": windowed,
+            "attention.shared_kv_layers": n_shared,
+            "embedding_length_per_layer_input": config.get("hidden_size_per_layer_input", int, 0),
+            "rope.dimension_count": head_dim,
+            "rope.dimension_count_swa": self.head_size,
+            "rope.freq_base_swa": local.positive("rope_theta", 1e4),
+        }
+        if n_head_kv != (usual := keys["attention.head_count_kv"]):
+            keys["attention.head_count_kv"] = [usual if flag else n_head_kv for flag in windowed]
+        if config.get("use_double_wide_mlp", bool, False):
+            keys["feed_forward_length"] = [keys["feed_forward_length"] * (1 + (i >= n - n_shared)) for i in range(n)]
+        if self.rope.values["rope_type"] in ("linear", "yarn"):
+            self.rope.require("partial_rotary_factor", 1)
+        if cap := config.get("final_logit_softcapping", float, 0.0):
+            keys["final_logit_softcapping"] = cap
+        if config.get("enable_moe_block", bool, False):
+            keys |= {"expert_count": config.size("num_experts"), "expert_used_count": config.size("top_k_experts")}
+            spelling = "moe_intermediate_size" if "moe_intermediate_size" in config else "expert_intermediate_size"
+            keys["expert_feed_forward_length"] = config.size(spelling)
+        return keys
+
+    def full_sizes(self, windowed: list[bool]) -> tuple[int, int]:
+        """The head size and the key and value heads of the blocks that see everything."""
+        config, n_head_kv = self.config, self.config.size("num_key_value_heads")
+        if "per_layer_config" not in config:
+            if config.get("attention_k_eq_v", bool, False):
+                n_head_kv = config.size("num_global_key_value_heads", n_head_kv)
+            return config.size("global_head_dim", 512, at_most=1 << 16), n_head_kv
+        usual, listed = {"head_dim": self.head_size, "num_key_value_heads": n_head_kv}, config.section("per_layer_config")
+        own = {key.lstrip("0") or "0": usual | dict(listed.section(key).values) for key in listed.values}
+        full = nn.Settings(own.get(str(len(windowed) - 1), usual), config.origin)
+        if full.values.keys() != usual.keys() or any(
+            own.get(str(i), usual) != (usual if flag else full.values) for i, flag in enumerate(windowed)
+        ):
+            raise config.error(f"per_layer_config may set only {' and '.join(usual)}, alike in all full_attention layers")
+        return full.size("head_dim", at_most=1 << 16), full.size("num_key_value_heads")
+
+    def tensors(self, stored: dict[str, nn.StoredTensor]) -> dict[str, nn.StoredTensor]:
+        """Proportional rope turns only the first pairs of a head. In GGUF, the others' frequencies are divided away."""
+        divisors = np.ones(self.settings.size("rope.dimension_count") // 2)
+        if self.rope.values["rope_type"] == "proportional":
+            divisors *= self.rope.positive("factor", 1.0)
+            divisors[int(self.rope.get("partial_rotary_factor", float, 1.0) * len(divisors)) :] = 1e30
+        return super().tensors(stored) | {"rope_freqs.weight": nn.StoredTensor.of(divisors)}
+
+
+register("gemma4", Gemma4, checkpoints={"gemma4": Checkpoint, "gemma4_text": Checkpoint})

@@ -1,0 +1,103 @@
+"""Phi-3, Phi-3.5 mini and Phi-4: Llama with NeoX's rope pairs, fused matrices, and longrope.
+
+Longrope has two sets of frequencies. A context larger than the length in training uses the long ones from its first
+token, as in llama.cpp, so that its cache never goes stale.
+"""
+
+import copy
+import dataclasses
+import math
+from typing import Any
+
+from pyggml import nn
+
+from . import llama, register
+
+
+def magnitude(factor: float, trained: int) -> float:
+    """What longrope multiplies cosines and sines by, unless the model says."""
+    return math.sqrt(1 + math.log(factor) / math.log(trained)) if factor > 1 and trained > 1 else 1.0
+
+
+class Block(llama.Block):
+    """`factors` names the weight that divides its frequencies."""
+
+    neox = True
+
+    def __init__(self, weights: nn.Weights, index: int, factors: str = "rope_factors_short.weight") -> None:
+        self.factors = factors
+        n_hidden = weights.size("feed_forward_length")
+        weights.split("ffn_up", ffn_gate=n_hidden, ffn_up=n_hidden)
+        super().__init__(weights, index)
+
+    def read_window(self, weights: nn.Weights) -> int | None:
+        window = weights.window(self.index)
+        return window if window and window < weights.size("context_length", window + 1) else None
+
+    def read_rope(self, weights: nn.Weights, window: int | None) -> nn.Rope:
+        rope = nn.Rope.read(weights, self.head_dim, neox=True)
+        if "rope_factors_long.weight" not in weights:
+            return rope
+        trained = weights.size("rope.scaling.original_context_length")
+        usual = magnitude(weights.size("context_length") / trained, trained)
+        return dataclasses.replace(
+            rope,
+            divisors=weights.tensor(self.factors, rope.n_dims // 2),
+            magnitude=weights.setting("rope.scaling.attn_factor", float, usual),
+        )
+
+
+class Phi3(llama.Llama):
+    """GGUF's `phi3`."""
+
+    def __init__(self, weights: nn.Weights) -> None:
+        super().__init__(weights)
+        self.long: Phi3 | None = None
+        if "rope_factors_long.weight" in weights:
+            self.trained = weights.size("rope.scaling.original_context_length")
+            self.long = long = copy.copy(self)
+            long.blocks = [Block(weights.block(i), i, "rope_factors_long.weight") for i in range(len(self.blocks))]
+            long.variant = "longrope"
+
+    def block(self, weights: nn.Weights, index: int) -> Block:
+        return Block(weights, index)
+
+    def for_context(self, n_ctx: int) -> nn.Transformer:
+        return self.long if self.long and n_ctx > self.trained else self
+
+
+class Checkpoint(nn.Checkpoint):
+    """Older configs call longrope "su" or "yarn"."""
+
+    defaults = llama.Checkpoint.defaults | dict(
+        vocab_size=32064, hidden_size=3072, intermediate_size=8192, max_position_embeddings=4096,
+        original_max_position_embeddings=4096, rms_norm_eps=1e-5,
+    )  # fmt: skip
+    rope_types = ("default", "longrope")
+    partial_rope = True
+
+    def __init__(self, architecture: str, config: nn.Settings) -> None:
+        super().__init__(architecture, config)
+        if self.rope.values["rope_type"] in ("su", "yarn"):
+            self.rope = nn.Settings({**self.rope.values, "rope_type": "longrope"}, config.origin)
+
+    def keys(self) -> dict[str, Any]:
+        keys, rope, trained = super().keys(), self.rope, self.config.size("original_max_position_embeddings")
+        keys["rope.scaling.original_context_length"] = trained
+        keys["attention.sliding_window"] = self.config.get("sliding_window", int, 0)
+        if rope.values["rope_type"] == "longrope":
+            usual = magnitude(rope.positive("factor", keys["context_length"] / trained), trained)
+            keys["rope.scaling.attn_factor"] = rope.positive("attention_factor", usual)
+        return keys
+
+    def tensors(self, stored: dict[str, nn.StoredTensor]) -> dict[str, nn.StoredTensor]:
+        tensors = super().tensors(stored)
+        for kind in ("long", "short") if self.rope.values["rope_type"] == "longrope" else ():
+            factors = self.rope.get(f"{kind}_factor", list)
+            if not all(type(factor) in (int, float) and 0 < factor < 1e38 for factor in factors):
+                raise self.rope.error(f"{kind}_factor should hold numbers above zero")
+            tensors[f"rope_factors_{kind}.weight"] = nn.StoredTensor.of(factors)
+        return tensors
+
+
+register("phi3", Phi3, checkpoints={"phi3": Checkpoint})

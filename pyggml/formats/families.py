@@ -1,0 +1,55 @@
+"""Finds a model's family. pyggml_models stands on pyggml, so it is loaded by name on first use, as a plugin is."""
+
+from __future__ import annotations
+
+import importlib
+import math
+from typing import Any
+
+from pyggml.formats.checkpoint import Checkpoint
+from pyggml.formats.settings import Settings
+from pyggml.formats.stored import ModelFiles
+
+
+def _tables() -> Any:
+    return importlib.import_module("pyggml_models")
+
+
+def _registered(table: dict[str, Any], settings: Settings, key: str) -> Any:
+    if (name := settings.get(key, str)) not in table:
+        raise settings.error(
+            f"{key.replace('general.', 'the ')} {name!r:.60} is not supported; these are: {', '.join(sorted(table))}. "
+            "pyggml_models.register adds your own"
+        )
+    return table[name]
+
+
+def architecture_of(files: ModelFiles) -> Any:
+    """The class that runs the model."""
+    return _registered(_tables().ARCHITECTURES, Settings(files.metadata, files.name), "general.architecture")
+
+
+def checkpoint_for(config: Settings) -> Checkpoint:
+    """The translation of a checkpoint with this config.json, which is refused now if it is not supported."""
+    architecture, translation = _registered(_tables().CHECKPOINTS, config, "model_type")
+    checkpoint: Checkpoint = translation(architecture, config)
+    checkpoint.settings  # noqa: B018 - checks them
+    return checkpoint
+
+
+def upgraded(files: ModelFiles) -> ModelFiles:
+    """The model in the layout that its architecture reads, if an older or another converter wrote it."""
+    upgrade = _tables().UPGRADES.get(str(files.metadata.get("general.architecture")))
+    return upgrade(files) if upgrade else files
+
+
+def ignored_by_llama_cpp(metadata: dict[str, Any]) -> list[str]:
+    """The settings that differ from what llama.cpp assumes without reading them."""
+    files = ModelFiles("", metadata, {})
+    keys = dict(files.settings.values)
+
+    def differs(value: Any, usual: Any) -> bool:
+        return not math.isclose(value, usual, rel_tol=1e-5) if isinstance(value, float) else bool(value != usual)
+
+    assumed = architecture_of(files).assumed_by_llama_cpp(keys)
+    return [key for key, usual in assumed.items() if differs(keys.get(key, usual), usual)]

@@ -1,0 +1,49 @@
+"""The usual frame of a block: two sublayers, each of which reads the normalized stream and adds to it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from pyggml.graph.tensor import Tensor
+from pyggml.nn.layers import RMSNorm, apply
+from pyggml.nn.step import Step
+from pyggml.nn.transformer import Layer
+from pyggml.nn.weights import Weights
+
+Norm = Callable[[Tensor], Tensor]
+
+
+class Block:
+    """`x += attention(attn_norm(x), step)`, then `x += ffn(ffn_norm(x))`.
+
+    `attention` is whatever mixes tokens, a recurrent layer too, and its `layout` is the block's. `norm` makes both
+    norms, and `ffn_norm` is the second one's name in the file.
+    """
+
+    def __init__(
+        self,
+        weights: Weights,
+        index: int,
+        attention: Layer,
+        ffn: Callable[..., Tensor],
+        *,
+        norm: Callable[[Weights, str, int], Norm] = RMSNorm,
+        ffn_norm: str = "ffn_norm",
+    ) -> None:
+        self.index, self.attention, self.ffn, self.layout = index, attention, ffn, attention.layout
+        self.n_embd = weights.size("embedding_length")
+        self.attn_norm, self.ffn_norm = norm(weights, "attn_norm", self.n_embd), norm(weights, ffn_norm, self.n_embd)
+
+    def attend(self, x: Tensor, step: Step) -> Tensor:
+        """What attention adds to the residual stream `x` `[n_embd, n_tokens]`."""
+        h = step.tap("attn_norm", self.attn_norm(x), self.index)
+        return step.tap("attn_out", step.wanted_rows(self.attention(h, step), self.index), self.index)
+
+    def feed_forward(self, x: Tensor, step: Step) -> Tensor:
+        """What the feed-forward layer adds to the residual stream."""
+        h = step.tap("ffn_norm", self.ffn_norm(x), self.index)
+        return step.tap("ffn_out", apply(self.ffn, h, step), self.index)
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        x = step.tap("ffn_inp", step.wanted_rows(x, self.index) + self.attend(x, step), self.index)
+        return x + self.feed_forward(x, step)
