@@ -37,6 +37,19 @@ def checkpoint_for(config: Settings) -> Checkpoint:
     return checkpoint
 
 
+def translation_of(files: ModelFiles) -> Checkpoint:
+    """How this model's checkpoint was translated, even if it came as a GGUF file."""
+    if files.folder:
+        return checkpoint_for(Settings.read(files.folder / "config.json"))
+    architecture_of(files)
+    for architecture, translation in _tables().CHECKPOINTS.values():
+        if architecture == files.metadata["general.architecture"]:
+            checkpoint: Checkpoint = translation(architecture, Settings({}, files.name))
+            checkpoint.settings = files.settings
+            return checkpoint
+    raise files.settings.error("its architecture was registered without checkpoints, so it takes only GGUF adapters")
+
+
 def upgraded(files: ModelFiles) -> ModelFiles:
     """The model in the layout that its architecture reads, if an older or another converter wrote it."""
     upgrade = _tables().UPGRADES.get(str(files.metadata.get("general.architecture")))

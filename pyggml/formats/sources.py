@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pyggml.formats import families
+from pyggml.formats.adapters import with_adapter
 from pyggml.formats.gguf_reader import read_gguf
 from pyggml.formats.locate import Source, locate
 from pyggml.formats.settings import Settings
@@ -12,10 +13,10 @@ from pyggml.graph.types import ENCODABLE, Type, as_type
 __all__ = ["Source", "open_model"]
 
 
-def open_model(source: Source, *, quantize: Type | str | None = None) -> ModelFiles:
+def open_model(source: Source, *, quantize: Type | str | None = None, lora: Source | None = None) -> ModelFiles:
     """Read a model's settings and its list of weights, downloading it first if `source` is a hub id.
 
-    With `quantize`, matrices are converted to that type as they are read.
+    With `quantize`, matrices are converted to that type as they are read. `lora` names an adapter to put on top.
     """
     type = None if quantize is None else as_type(quantize, ENCODABLE)
     path, name = locate(source)
@@ -24,4 +25,5 @@ def open_model(source: Source, *, quantize: Type | str | None = None) -> ModelFi
     else:
         files = read_gguf(path, name)
     files = families.upgraded(files)
-    return files if type is None else files.converted(type)
+    files = files if type is None else files.converted(type)
+    return files if lora is None else with_adapter(files, lora)

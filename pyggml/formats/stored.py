@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from pyggml.graph import ops
 from pyggml.graph.leaves import constant
+from pyggml.graph.tensor import Tensor
 from pyggml.graph.types import BF16, F16, F32, FLOATS, Q4_0, Q8_0, Type, row_size
 
 if TYPE_CHECKING:
@@ -33,10 +35,16 @@ class StoredTensor:
     read: Callable[[], Bytes]
 
     @classmethod
-    def of(cls, values: ArrayLike) -> StoredTensor:
-        """Numbers that are at hand, as F32."""
-        array = np.asarray(values, np.float32)
-        return cls(F32, array.shape[::-1], lambda: as_bytes(array))
+    def of(cls, values: ArrayLike, type: Type = F32) -> StoredTensor:
+        """Numbers that are at hand, as a type of floats."""
+        array = np.asarray(values, type.dtype, order="C")
+        return cls(type, array.shape[::-1], lambda: as_bytes(array))
+
+    @classmethod
+    def product(cls, a: StoredTensor, b: StoredTensor) -> StoredTensor:
+        """The F32 matrix `[n, m]` that does what `a` `[n, r]` and then `b` `[r, m]` do."""
+        ne = (a.ne[0], *b.ne[1:])
+        return cls(F32, ne, lambda: as_bytes(ops.mul_mat(a.transposed().leaf(), b.leaf()).raw()))
 
     @property
     def nbytes(self) -> int:
@@ -58,9 +66,18 @@ class StoredTensor:
         """The same weight in another type, converted each time that it is read."""
 
         def read() -> Bytes:
-            return as_bytes(constant(self.type, self.ne, self.read, repack=False).cast(type).raw())
+            return as_bytes(self.leaf().cast(type).raw())
 
         return self if type is self.type else StoredTensor(type, self.ne, read)
+
+    def leaf(self, name: str = "", *, repack: bool = False) -> Tensor:
+        """The weight as a read-only tensor."""
+        return constant(self.type, self.ne, self.read, name=name, repack=repack)
+
+    def plus(self, change: StoredTensor) -> StoredTensor:
+        """The sum, in F16 unless this is F32. Rounding to fewer bits would lose a small change."""
+        type = F32 if self.type is F32 else F16
+        return StoredTensor(type, self.ne, lambda: as_bytes((self.leaf().cast(F32) + change.leaf()).cast(type).raw()))
 
     def mapped(self, function: Callable[[NDArray[np.float32]], ArrayLike]) -> StoredTensor:
         """What a NumPy function makes of the values, as F32 of the same sizes."""
@@ -97,6 +114,7 @@ class ModelFiles:
     """A model's settings and weights under GGUF's names, wherever they came from.
 
     `paths` are the files that hold the weights. `folder` is set for a checkpoint, whose tokenizer has its own files.
+    `adapted` names the tensors that an adapter added or changed.
     """
 
     name: str
@@ -104,6 +122,7 @@ class ModelFiles:
     tensors: dict[str, StoredTensor]
     paths: tuple[Path, ...] = ()
     folder: Path | None = None
+    adapted: frozenset[str] = frozenset()
 
     @property
     def settings(self) -> Settings:

@@ -48,14 +48,15 @@ class Experts:
 
         self.router = Linear(weights, "ffn_gate_inp", n_embd, self.n_expert)
         self.choice_bias = weights.optional("exp_probs_b.bias", self.n_expert)
+        inward, outward = (n_embd, n_hidden, self.n_expert), (n_hidden, n_embd, self.n_expert)
         self.gate_up = weights.optional("ffn_gate_up_exps.weight", n_embd, 2 * n_hidden, self.n_expert)
         if self.gate_up is None:
-            self.gate = weights.tensor("ffn_gate_exps.weight", n_embd, n_hidden, self.n_expert)
-            self.up = weights.tensor("ffn_up_exps.weight", n_embd, n_hidden, self.n_expert)
-        self.down = weights.tensor("ffn_down_exps.weight", n_hidden, n_embd, self.n_expert)
-        self.gate_bias = weights.optional("ffn_gate_exps.bias", n_hidden, self.n_expert)
-        self.up_bias = weights.optional("ffn_up_exps.bias", n_hidden, self.n_expert)
-        self.down_bias = weights.optional("ffn_down_exps.bias", n_embd, self.n_expert)
+            self.gate = weights.tensor("ffn_gate_exps.weight", *inward, adapted=False)
+            self.up = weights.tensor("ffn_up_exps.weight", *inward, adapted=False)
+        self.down = weights.tensor("ffn_down_exps.weight", *outward, adapted=False)
+        sizes = {"gate": inward, "up": inward, "down": outward}
+        self.biases = {part: weights.optional(f"ffn_{part}_exps.bias", *ne[1:]) for part, ne in sizes.items()}
+        self.lora = {part: weights.factors(f"ffn_{part}_exps.weight", *ne) for part, ne in sizes.items()}
         self.down_scale = weights.optional("ffn_down_exps.scale", self.n_expert)
 
     def route(self, x: Tensor, step: Step | None = None) -> tuple[Tensor, Tensor]:
@@ -78,8 +79,11 @@ class Experts:
         n_embd, n_tokens = x.ne[:2]
         chosen, shares = self.route(x if routed_by is None else routed_by, step)
 
-        def biased(y: Tensor, bias: Tensor | None) -> Tensor:
-            return y if bias is None else ops.add_id(y, bias, chosen)
+        def finished(part: str, inputs: Tensor, y: Tensor) -> Tensor:
+            """The product `y`, with that part's bias and adapter."""
+            if lora := self.lora[part]:
+                y = y + ops.mul_mat_id(lora[1], ops.mul_mat_id(lora[0], inputs, chosen), chosen)
+            return y if (bias := self.biases[part]) is None else ops.add_id(y, bias, chosen)
 
         x = x.reshape(n_embd, 1, n_tokens)
         if self.gate_up is None:
@@ -87,9 +91,9 @@ class Experts:
         else:
             both, n_hidden = ops.mul_mat_id(self.gate_up, x, chosen), self.down.ne[0]
             gate, up = both[..., :n_hidden], both[..., n_hidden:]
-        hidden = self.glu(biased(gate, self.gate_bias), biased(up, self.up_bias))  # [n_hidden, n_used, n_tokens]
-        y = ops.mul_mat_id(self.down, tap(step, hidden, "ffn_moe_neurons", self.index), chosen)
-        y = biased(y, self.down_bias) * shares.reshape(1, self.n_used, n_tokens)
+        hidden = self.glu(finished("gate", x, gate), finished("up", x, up))  # [n_hidden, n_used, n_tokens]
+        hidden = tap(step, hidden, "ffn_moe_neurons", self.index)
+        y = finished("down", hidden, ops.mul_mat_id(self.down, hidden, chosen)) * shares.reshape(1, self.n_used, n_tokens)
         each = (y.view_2d(n_embd, n_tokens, y.nb[2], i * y.nb[1]) for i in range(self.n_used))
         return functools.reduce(ops.add, each)
 

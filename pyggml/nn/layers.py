@@ -12,15 +12,19 @@ from pyggml.nn.weights import Weights
 
 
 class Linear:
-    """`[n_in, n]` to `[n_out, n]`, by `<name>.weight` and, if the model has it, `<name>.bias`."""
+    """`[n_in, n]` to `[n_out, n]`, by `<name>.weight` and, if the model has it, `<name>.bias` and an adapter."""
+
+    lora: tuple[Tensor, Tensor] | None = None
 
     def __init__(self, weights: Weights, name: str, n_in: int, n_out: int) -> None:
-        self.weight = weights.tensor(f"{name}.weight", n_in, n_out)
+        self.weight = weights.tensor(f"{name}.weight", n_in, n_out, adapted=False)
+        self.lora = weights.factors(f"{name}.weight", n_in, n_out)
         self.bias = weights.optional(f"{name}.bias", n_out)
 
     def __call__(self, x: Tensor) -> Tensor:
         y = ops.mul_mat(self.weight, x)
-        return y if self.bias is None else ops.add(y, self.bias)
+        y = y if self.bias is None else ops.add(y, self.bias)
+        return y if self.lora is None else ops.add(ops.mul_mat(self.lora[1], ops.mul_mat(self.lora[0], x)), y)
 
 
 class RMSNorm:

@@ -38,9 +38,8 @@ class Transformer(ABC):
             raise weights.error("nextn_predict_layers leaves no block for the model itself")
         self.blocks = [self.block(weights.block(index), index) for index in range(n_layer)]
         self.output_norm = self.final_norm(weights)
-        self.output = Linear(
-            weights, "output" if "output.weight" in weights else "token_embd", self.n_embd, self.n_vocab
-        )
+        weights.tie("output.weight", "token_embd.weight")
+        self.output = Linear(weights, "output", self.n_embd, self.n_vocab)
 
     @abstractmethod
     def block(self, weights: Weights, index: int) -> Layer:

@@ -10,12 +10,12 @@ import numpy as np
 from pyggml.errors import ModelError
 from pyggml.formats import ModelFiles
 from pyggml.formats.settings import Settings
-from pyggml.formats.stored import Selection, keeps_precision
-from pyggml.graph.leaves import constant
+from pyggml.formats.stored import Selection, StoredTensor, keeps_precision
 from pyggml.graph.tensor import Tensor
 from pyggml.graph.types import F32, REALS
 
 T = TypeVar("T", int, float, bool, str)
+Factors = tuple[StoredTensor, StoredTensor]
 
 _OTHER_MODELS = ("v.", "a.", "mm.", "mtp.")  # vision and audio towers, their projectors, and a model for drafts
 
@@ -49,7 +49,8 @@ class Weights:
         self._settings = Settings(files.metadata, files.name)
         self._architecture = self._settings.get("general.architecture", str)
         self._prefix = ""
-        self._leaves: dict[str, Tensor] = {}
+        self._leaves: dict[tuple[StoredTensor, Factors | None], Tensor] = {}
+        self._used: set[str] = set()
         self._keys_read: set[str] = set()
 
     def block(self, index: int) -> Weights:
@@ -70,8 +71,11 @@ class Weights:
             raise self.error(f"the weight {self._find(name)} is missing")
         return (*self._tensors[self._find(name)].ne, 1, 1, 1)[:4]
 
-    def tensor(self, name: str, *ne: int) -> Tensor:
-        """The weight, which must have these sizes, as a read-only leaf. Vectors, biases and routers come as F32."""
+    def tensor(self, name: str, *ne: int, adapted: bool = True) -> Tensor:
+        """The weight, which must have these sizes, as a read-only leaf. Vectors, biases and routers come as F32.
+
+        An adapter's change is added in, which makes an F16 copy. A layer that applies `factors` turns `adapted` off.
+        """
         found = self.ne(name)
         name = self._find(name)
         stored = self._tensors[name]
@@ -79,13 +83,38 @@ class Weights:
             raise self.error(f"{name} has sizes {list(stored.ne)}, but the metadata implies {list(ne)}")
         if stored.type not in REALS:
             raise self.error(f"{name} is of type {stored.type}, which cannot be a weight")
-        if name not in self._leaves:
-            if (len(ne) == 1 or keeps_precision(name, stored)) and stored.type is not F32:
-                leaf = constant(F32, ne, lambda: stored.floats().reshape(-1).view(np.uint8), name=name)
-            else:
-                leaf = constant(stored.type, ne, stored.read, name=name, repack=self._repack)
-            self._leaves[name] = leaf
-        return self._leaves[name]
+        self._used.add(name)
+        return self._leaf(name, stored.reshaped(*ne), self._factors(name, ne) if adapted else None)
+
+    def factors(self, name: str, *ne: int) -> tuple[Tensor, Tensor] | None:
+        """An adapter's A `[n_in, r]` and B `[r, n_out]` for a weight of these sizes, whose output gains `B(A(x))`."""
+        name = self._find(name)
+        factors = self._factors(name, ne)
+        return factors and (self._leaf(f"{name}.lora_a", factors[0]), self._leaf(f"{name}.lora_b", factors[1]))
+
+    def _factors(self, name: str, ne: tuple[int, ...]) -> Factors | None:
+        a, b = self._tensors.get(f"{name}.lora_a"), self._tensors.get(f"{name}.lora_b")
+        if a is None or b is None:
+            return None
+        if (sizes := (a.ne[0], *b.ne[1:])) != ne or a.ne[1:] != (b.ne[0], *ne[2:]):
+            raise self.error(f"the adapter does not fit: it changes {list(sizes)} of {name}, which is {list(ne)}")
+        self._used.update((f"{name}.lora_a", f"{name}.lora_b"))
+        return a, b
+
+    def _leaf(self, name: str, stored: StoredTensor, factors: Factors | None = None) -> Tensor:
+        """One for all who ask, so that a weight is packed once."""
+        if (key := (stored, factors)) not in self._leaves:
+            if factors:
+                stored = stored.plus(StoredTensor.product(*factors))
+            if keeps_precision(name, stored) and stored.type is not F32:
+                stored = stored.mapped(lambda values: values)
+            self._leaves[key] = stored.leaf(name, repack=self._repack)
+        return self._leaves[key]
+
+    def tie(self, name: str, to: str) -> None:
+        """If the model lacks the weight `name`, lets `to` serve as it. An adapter still changes each by itself."""
+        if name not in self and to in self:
+            self._tensors[self._prefix + name] = self._tensors[self._find(to)]
 
     def optional(self, name: str, *ne: int) -> Tensor | None:
         """As `tensor`, or None if the model has no such weight."""
@@ -99,10 +128,10 @@ class Weights:
         if f"{name}.weight" not in self or any(part != name and f"{part}.weight" in self for part in parts):
             return
         n_rows = groups * sum(parts.values())
-        for suffix, dim in (("weight", 1), ("bias", 0)):
+        for suffix, dim in (("weight", 1), ("bias", 0), ("weight.lora_b", 1), ("weight.lora_a", None)):
             if (fused := self._tensors.pop(self._prefix + f"{name}.{suffix}", None)) is None:
                 continue
-            if fused.ne[dim:] != (n_rows,) or (fused.type.is_quantized and not dim):
+            if dim is not None and (fused.ne[dim:] != (n_rows,) or (fused.type.is_quantized and not dim)):
                 found = f"{self._prefix}{name}.{suffix} is {fused.type} {list(fused.ne)}"
                 raise self.error(f"{found}, but the metadata implies {n_rows} rows")
             start = 0
@@ -110,13 +139,15 @@ class Weights:
                 rows: Selection = slice(start, start := start + n)
                 if groups > 1:
                     rows = np.arange(n_rows).reshape(groups, -1)[:, rows].reshape(-1)
-                self._tensors[self._prefix + f"{part}.{suffix}"] = fused.take(rows, dim)
+                piece = fused if dim is None else fused.take(rows, dim)
+                if self._tensors.setdefault(key := self._prefix + f"{part}.{suffix}", piece) is not piece:
+                    raise self.error(f"{key} is there twice: by itself, and as a part of {name}")
 
     def ignore(self, *names: str) -> None:
         """Lets the model have these weights or settings, which the architecture is right not to use."""
         for name in names:
             self._keys_read.add(name)
-            self._tensors.pop(self._prefix + name, None)
+            self._used.update(self._prefix + name + factor for factor in ("", ".lora_a", ".lora_b"))
 
     def setting(self, key: str, kind: type[T], default: T | None = None) -> T:
         """A setting of that kind; numbers are finite and not negative. Without a default it must be present."""
@@ -165,7 +196,9 @@ def refuse_leftovers(weights: Weights) -> None:
     n_blocks, n_draft = weights.size("block_count"), weights.setting("nextn_predict_layers", int, 0)
     drafts = tuple(f"blk.{i}." for i in range(n_blocks - n_draft, n_blocks))  # these only guess tokens further ahead
     skipped = (*drafts, *_OTHER_MODELS)
-    unused = [name for name in weights._tensors if name not in weights._leaves and not name.startswith(skipped)]
+    unused = [name for name in weights._tensors if name not in weights._used and not name.startswith(skipped)]
+    if unused and all(".lora_" in name for name in unused):
+        raise weights.error(f"the adapter does not fit: it changes {unused[0][:-7]!r:.80}, which the model lacks")
     if unused:
         raise weights.error(
             f"{architecture} with {n_blocks} blocks has no use for {len(unused)} of the weights, such as "
