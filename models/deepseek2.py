@@ -10,7 +10,6 @@ import math
 from typing import Any
 
 import numpy as np
-
 import pyggml as gg
 from pyggml import Tensor, nn
 

@@ -8,7 +8,6 @@ import math
 from typing import Any
 
 import numpy as np
-
 import pyggml as gg
 from pyggml import Tensor, nn
 
@@ -122,7 +121,9 @@ class Gemma4(nn.Transformer):
         if not (n := self.n_own):
             return super().block_arguments(x, step)
         if step.tokens is None:
-            raise ValueError("this Gemma 4 looks each token up again in every layer, so it needs tokens, not embeddings")
+            raise ValueError(
+                "this Gemma 4 looks each token up again in every layer, so it needs tokens, not embeddings"
+            )
         projected = nn.split_heads(self.per_layer_model_proj(x) * self.n_embd**-0.5, len(self.blocks))
         projected = self.per_layer_proj_norm(projected).reshape(n * len(self.blocks), x.ne[1])
         inputs = (projected + gg.get_rows(self.per_layer_token_embd, step.tokens) * math.sqrt(n)) * math.sqrt(0.5)
@@ -192,13 +193,18 @@ class Checkpoint(nn.Checkpoint):
             if config.get("attention_k_eq_v", bool, False):
                 n_head_kv = config.size("num_global_key_value_heads", n_head_kv)
             return config.size("global_head_dim", 512, at_most=1 << 16), n_head_kv
-        usual, listed = {"head_dim": self.head_size, "num_key_value_heads": n_head_kv}, config.section("per_layer_config")
+        usual, listed = (
+            {"head_dim": self.head_size, "num_key_value_heads": n_head_kv},
+            config.section("per_layer_config"),
+        )
         own = {key.lstrip("0") or "0": usual | dict(listed.section(key).values) for key in listed.values}
         full = nn.Settings(own.get(str(len(windowed) - 1), usual), config.origin)
         if full.values.keys() != usual.keys() or any(
             own.get(str(i), usual) != (usual if flag else full.values) for i, flag in enumerate(windowed)
         ):
-            raise config.error(f"per_layer_config may set only {' and '.join(usual)}, alike in all full_attention layers")
+            raise config.error(
+                f"per_layer_config may set only {' and '.join(usual)}, alike in all full_attention layers"
+            )
         return full.size("head_dim", at_most=1 << 16), full.size("num_key_value_heads")
 
     def tensors(self, stored: dict[str, nn.StoredTensor]) -> dict[str, nn.StoredTensor]:

@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any
 
 import numpy as np
-
 import pyggml as gg
 from pyggml import Tensor, nn
 
@@ -130,6 +129,4 @@ class MixtralCheckpoint(MistralCheckpoint):
         return super().keys() | self.expert_keys("num_experts", "num_local_experts")
 
 
-register(
-    "llama", Llama, checkpoints={"llama": Checkpoint, "mistral": MistralCheckpoint, "mixtral": MixtralCheckpoint}
-)
+register("llama", Llama, checkpoints={"llama": Checkpoint, "mistral": MistralCheckpoint, "mixtral": MixtralCheckpoint})

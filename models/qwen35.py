@@ -9,7 +9,6 @@ GGUF's norm weights already hold the `+ 1`. Text has one position, so rope's sec
 from typing import Any
 
 import numpy as np
-
 import pyggml as gg
 from pyggml import Tensor, nn
 

@@ -1,7 +1,7 @@
 """Put a LoRA adapter on a model: from a PEFT folder or a GGUF file, on a checkpoint or a GGUF base.
 
 The adapter joins the model's own tensors. For a weight W `[n_in, n_out]` it has `W.lora_a` `[n_in, r]` and `W.lora_b`
-`[r, n_out]`, which already holds the scale, in the order of W's rows and columns. `nn.Weights` hands them to the layers.
+`[r, n_out]`, which already holds the scale, in the order of W's rows and columns. `nn.Weights` gives them to layers.
 """
 
 from __future__ import annotations
@@ -121,7 +121,8 @@ def _read_peft(folder: Path, base: ModelFiles) -> tuple[Pairs, Whole]:
             raise ModelError(f"{folder} does not fit {base.name}, which has no {name!r:.100}") from None
 
     factors: dict[str, dict[str, Floats]] = defaultdict(dict)
-    tables, whole = set(), {}
+    tables: set[str] = set()
+    whole: Whole = {}
     for key, tensor in read_safetensors(path, skip=re.compile(translation.skipped).search).items():
         key = key.removeprefix("base_model.model.")
         if match := _FACTOR.fullmatch(key):

@@ -46,14 +46,19 @@ class Checkpoint:
 
     def __init__(self, architecture: str, config: Settings) -> None:
         self.architecture = architecture
-        self.config = Settings({**self.defaults, **config.values, **config.section("text_config").values}, config.origin)
+        self.config = Settings(
+            {**self.defaults, **config.values, **config.section("text_config").values}, config.origin
+        )
 
     # The settings
 
     def keys(self) -> Keys:
         """GGUF's metadata, without the architecture's prefix. Refuses any setting that is not implemented."""
         config, rope = self.config, self.rope
-        if "quantization_config" in config and config.section("quantization_config").values.get("quant_method") != "mxfp4":
+        if (
+            "quantization_config" in config
+            and config.section("quantization_config").values.get("quant_method") != "mxfp4"
+        ):
             raise config.error("quantization_config is not supported; use the unquantized checkpoint or a GGUF file")
         self.check_activation()
         config.require("use_bidirectional_attention", False, "vision")
@@ -169,7 +174,9 @@ class Checkpoint:
         tensors = {new: part for name, tensor in renamed.items() for new, part in self.convert(name, tensor).items()}
         if self.rope.values["rope_type"] == "llama3":
             n_dims = self.settings.size("rope.dimension_count", self.head_size, at_most=MAX_HEAD_SIZE)
-            tensors["rope_freqs.weight"] = StoredTensor.of(checkpoint_config.llama3_frequency_factors(self.rope, n_dims))
+            tensors["rope_freqs.weight"] = StoredTensor.of(
+                checkpoint_config.llama3_frequency_factors(self.rope, n_dims)
+            )
         return tensors
 
     def tie_embeddings(self, tensors: dict[str, StoredTensor]) -> None:

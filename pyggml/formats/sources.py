@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pyggml.formats import families
+from pyggml.formats import families, hub
 from pyggml.formats.adapters import with_adapter
 from pyggml.formats.gguf_reader import read_gguf
 from pyggml.formats.locate import Source, locate
@@ -24,6 +24,8 @@ def open_model(source: Source, *, quantize: Type | str | None = None, lora: Sour
         files = families.checkpoint_for(Settings.read(path / "config.json")).read(path, name)
     else:
         files = read_gguf(path, name)
+        if files.metadata.get("general.type") == "adapter":
+            raise hub.adapter_error(path)
     files = families.upgraded(files)
     files = files if type is None else files.converted(type)
     return files if lora is None else with_adapter(files, lora)

@@ -130,7 +130,9 @@ class ModelFiles:
         from pyggml.formats.settings import Settings  # which reads files through this module
 
         prefix = f"{self.metadata.get('general.architecture')}."
-        return Settings({k.removeprefix(prefix): v for k, v in self.metadata.items() if k.startswith(prefix)}, self.name)
+        return Settings(
+            {k.removeprefix(prefix): v for k, v in self.metadata.items() if k.startswith(prefix)}, self.name
+        )
 
     def changed(self, settings: dict[str, Any], tensors: dict[str, StoredTensor] | None = None) -> ModelFiles:
         """The model with these `settings` set, or removed if they are None, and with `tensors` for all of its own."""

@@ -93,7 +93,9 @@ class Experts:
             gate, up = both[..., :n_hidden], both[..., n_hidden:]
         hidden = self.glu(finished("gate", x, gate), finished("up", x, up))  # [n_hidden, n_used, n_tokens]
         hidden = tap(step, hidden, "ffn_moe_neurons", self.index)
-        y = finished("down", hidden, ops.mul_mat_id(self.down, hidden, chosen)) * shares.reshape(1, self.n_used, n_tokens)
+        y = finished("down", hidden, ops.mul_mat_id(self.down, hidden, chosen)) * shares.reshape(
+            1, self.n_used, n_tokens
+        )
         each = (y.view_2d(n_embd, n_tokens, y.nb[2], i * y.nb[1]) for i in range(self.n_used))
         return functools.reduce(ops.add, each)
 

@@ -133,7 +133,8 @@ class Weights:
                 continue
             if dim is not None and (fused.ne[dim:] != (n_rows,) or (fused.type.is_quantized and not dim)):
                 found = f"{self._prefix}{name}.{suffix} is {fused.type} {list(fused.ne)}"
-                raise self.error(f"{found}, but the metadata implies {n_rows} rows")
+                cause = "the adapter does not fit: " if "lora" in suffix else ""
+                raise self.error(f"{cause}{found}, but the metadata implies {n_rows} rows")
             start = 0
             for part, n in parts.items():
                 rows: Selection = slice(start, start := start + n)

@@ -5,17 +5,20 @@ from __future__ import annotations
 import dataclasses
 import functools
 import hashlib
+import logging
 import os
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from pyggml.errors import Error, ModelError
-from pyggml.formats import ModelFiles, open_model
-from pyggml.formats.settings import Settings
+from pyggml.errors import Error, ShapeError
+from pyggml.formats import ModelFiles, families, open_model
+from pyggml.graph.cores import available_memory
 from pyggml.graph.graph import MAX_THREADS, default_threads
-from pyggml.graph.leaves import tensor
+from pyggml.graph.leaves import floats, tensor
+from pyggml.graph.tensor import Tensor
 from pyggml.graph.types import ENCODABLE, Type, as_type
 from pyggml.kv.layouts import CacheSize
 from pyggml.kv.store import MAX_POSITION, Store
@@ -26,52 +29,51 @@ from pyggml.runtime.arguments import count, token_ids
 from pyggml.runtime.context import Context
 from pyggml.runtime.decoder import Decoder
 from pyggml.runtime.graphs import Floats
-
-if TYPE_CHECKING:
-    from models import ARCHITECTURES  # mypy knows the package by its folder's name
-    from pyggml.text import Tokenizer
-else:
-    from pyggml_models import ARCHITECTURES
+from pyggml.text import Tokenizer
 
 _TABLE_BYTES_PER_CELL = 24
 
 
-def load(source: str | os.PathLike[str], *, quantize: Type | str | None = None, repack: bool = True) -> Model:
+def load(
+    source: str | os.PathLike[str],
+    *,
+    quantize: Type | str | None = None,
+    repack: bool | None = None,
+    lora: str | os.PathLike[str] | None = None,
+) -> Model:
     """The model in a GGUF file, a checkpoint's folder or a hub repository. Weights are read when first used.
 
-    `quantize` converts the matrices, for example to "q8_0" or "q4_0". Without `repack` they are used where they lie
-    in the mapped file: slower, but the system can page them in and out, so a model near the size of memory still runs.
+    `quantize` converts the matrices, for example to "q8_0" or "q4_0". `lora` is an adapter: a PEFT folder, a hub id or
+    a GGUF file. With `repack=False` weights are used where they lie in the mapped file: slower, but the system can page
+    them in and out. That is the default for a model that does not fit the free memory.
     """
-    model = Model(open_model(source, quantize=quantize), repack=repack)
-    absolute = os.path.abspath(source) if os.path.exists(source) else source
-    model._reload = functools.partial(load, absolute, quantize=quantize, repack=repack)
+    files = open_model(source, quantize=quantize, lora=lora)
+    model = Model(files, repack=True if repack is None and quantize else repack)  # converted weights cannot be paged
+    source, lora = (os.path.abspath(name) if name and os.path.exists(name) else name for name in (source, lora))  # type: ignore[assignment]
+    model._reload = functools.partial(load, source, quantize=quantize, repack=repack, lora=lora)
     return model
 
 
 class Model:
     """Weights that any number of contexts and threads may share. Make one with `load`.
 
-    `metadata` has the model's settings under GGUF's keys. Pickling sends only where to load it from.
+    `metadata` has the model's settings under GGUF's keys, and `tokenizer` reads its vocabulary when it is first used.
+    Pickling sends only where to load it from.
     """
 
-    def __init__(self, files: ModelFiles, *, repack: bool = True) -> None:
+    def __init__(self, files: ModelFiles, *, repack: bool | None = None) -> None:
         if not isinstance(files, ModelFiles):
             raise TypeError("get a model with pyggml.load(source)")
-        name = Settings(files.metadata, files.name).get("general.architecture", str)
-        if name not in ARCHITECTURES:
-            raise ModelError(
-                f"{files.name}: the architecture {name!r:.60} is not supported; these are: {', '.join(ARCHITECTURES)}. "
-                "pyggml_models.register adds your own"
-            )
-        weights = Weights(files, repack=repack)
-        network = ARCHITECTURES[name](weights)
+        architecture = families.architecture_of(files)
+        weights = Weights(files, repack=_fits_memory(files) if repack is None else repack)
+        network: Transformer = architecture(weights)
         refuse_leftovers(weights)
 
         self.name, self.metadata = files.name, files.metadata
         self.n_vocab, self.n_embd, self.n_layer = network.n_vocab, network.n_embd, len(network.blocks)
         self._layouts = [block.layout for block in network.blocks]
-        self.paths = files.paths
-        self.bytes_per_token = _bytes_per_token(files, weights)
+        self.paths, self.tokenizer, self._fingerprint = files.paths, Tokenizer(files), ""
+        self.bytes_per_token, self._n_trained = _bytes_per_token(files, weights), _n_trained(weights)
         self._loaded: tuple[ModelFiles, Transformer] | None = files, network
         self._reload: functools.partial[Model] | None = None
 
@@ -80,17 +82,34 @@ class Model:
             raise Error(f"the model {self.name!r} is closed; load it again")
         return loaded
 
-    @functools.cached_property
-    def tokenizer(self) -> Tokenizer:
-        """The model's tokenizer, built when it is first used."""
-        from pyggml.text import Tokenizer
+    @property
+    def network(self) -> Transformer:
+        """The architecture's object, with its `blocks`, `output_norm` and `output`, which build ops."""
+        return self._open()[1]
 
-        return Tokenizer(self._open()[0])
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        """Every weight as a read-only tensor, under GGUF's name and in GGUF's order. `.numpy()` reads one."""
+        return {name: stored.leaf(name) for name, stored in self._open()[0].tensors.items()}
+
+    def final_norm(self, states: ArrayLike) -> Floats:
+        """The norm that follows the last layer, applied to `(..., n_embd)`."""
+        return self._applied(self.network.output_norm, states, self.n_embd)
+
+    def unembed(self, states: ArrayLike) -> Floats:
+        """The output layer and any softcap: logits `(..., n_vocab)` for `(..., n_embd)` from `final_norm`."""
+        return self._applied(self.network.logits, states, self.n_vocab)
+
+    def _applied(self, layer: Callable[[Tensor], Tensor], states: ArrayLike, n_out: int) -> Floats:
+        array = floats(states)
+        if array.shape[-1:] != (self.n_embd,):
+            raise ShapeError(f"the states must have the shape (..., {self.n_embd}), not {array.shape}")
+        return layer(tensor(array.reshape(-1, self.n_embd))).numpy().reshape(*array.shape[:-1], n_out)
 
     def embed(self, ids: Iterable[int]) -> Floats:
         """The tokens' embeddings as the first layer receives them, `(n, n_embd)`."""
         tokens = np.array(token_ids(ids, self.n_vocab), np.int32)
-        return self._open()[1].embed(tensor(tokens)).numpy().reshape(len(tokens), self.n_embd)
+        return self.network.embed(tensor(tokens)).numpy().reshape(len(tokens), self.n_embd)
 
     def context(
         self,
@@ -125,20 +144,13 @@ class Model:
                 f"a cache of {size.n_ctx:,} cells takes {needed / 2**30:,.1f} GiB, but this machine has "
                 f"{memory / 2**30:,.1f}; use a smaller n_ctx, or q8_0 for type_k and type_v"
             )
-        network, flash_attn = self._open()[1].for_context(size.n_ctx), bool(flash_attn)
+        network, flash_attn = self.network.for_context(size.n_ctx), bool(flash_attn)
         store = Store([block.layout for block in network.blocks], size, n_pad=n_pad, flash_attn=flash_attn)
-        decoder = Decoder(network, store, n_threads=n_threads, flash_attn=flash_attn, n_trained=self._n_trained())
+        decoder = Decoder(network, store, n_threads=n_threads, flash_attn=flash_attn, n_trained=self._n_trained)
         context = Context(self, decoder)
         if hooks:
             context.set_hooks(hooks)
         return context
-
-    def _n_trained(self) -> int:
-        """The longest sequence that the model was trained on, or that its rope was stretched to."""
-        settings, name = Settings(self.metadata, self.name), self.metadata["general.architecture"]
-        stretched = settings.get(f"{name}.rope.scaling.original_context_length", int, 0)
-        stretched = int(stretched * settings.get(f"{name}.rope.scaling.factor", float, 1.0))
-        return max(settings.get(f"{name}.context_length", int, 0) or MAX_POSITION, stretched)
 
     def cache_bytes(
         self,
@@ -153,21 +165,11 @@ class Model:
         """The bytes of K and of V that a context with these options would take."""
         return _cache_size(n_ctx, n_ubatch, n_seq_max, type_k, type_v, swa_full).bytes(self._layouts)
 
-    @functools.cached_property
+    @property
     def fingerprint(self) -> str:
-        """Tells models apart for saved states, by their settings and by samples from every weight."""
-        files = self._open()[0]
-        prefix = f"{files.metadata['general.architecture']}."
-        settings = [
-            (key, np.asarray(value).tolist()) for key, value in files.metadata.items() if key.startswith(prefix)
-        ]
-        digest = hashlib.sha256(repr(sorted(settings)).encode())
-        for name, stored in sorted(files.tensors.items()):
-            data = stored.read()
-            digest.update(f"{name} {stored.type} {list(stored.ne)}".encode())
-            for start in range(0, len(data), max(256, len(data) // 16)):
-                digest.update(data[start : start + 256].data)
-        return digest.hexdigest()
+        """Tells models apart for saved states, by their settings, by samples from every weight, and by any adapter."""
+        self._fingerprint = self._fingerprint or _fingerprint(self._open()[0])
+        return self._fingerprint
 
     def close(self) -> None:
         """Lets the weights go. Contexts that exist keep them, and can still decode."""
@@ -188,6 +190,20 @@ class Model:
         return f"<Model {self.name!r}: {self.metadata['general.architecture']}, {self.n_layer} layers of {self.n_embd}>"
 
 
+def _fingerprint(files: ModelFiles) -> str:
+    prefix = f"{files.metadata['general.architecture']}."
+    settings = [(key, np.asarray(value).tolist()) for key, value in files.metadata.items() if key.startswith(prefix)]
+    digest = hashlib.sha256(repr(sorted(settings)).encode())
+    for name, stored in sorted(files.tensors.items()):
+        data = stored.read()
+        digest.update(f"{name} {stored.type} {list(stored.ne)}".encode())
+        if name in files.adapted:  # two steps of one training run may differ little
+            digest.update(data.data)
+        for start in range(0, len(data), max(256, len(data) // 16)):
+            digest.update(data[start : start + 256].data)
+    return digest.hexdigest()
+
+
 def _bytes_per_token(files: ModelFiles, weights: Weights) -> tuple[int, int]:
     """The weights that a step reads once for all its tokens, and the experts' that each token reads for itself."""
     output = "output.weight" if "output.weight" in files.tensors else "token_embd.weight"
@@ -195,6 +211,23 @@ def _bytes_per_token(files: ModelFiles, weights: Weights) -> tuple[int, int]:
     experts = sum(size for name, size in read.items() if "_exps." in name)
     n_used, n_expert = (weights.setting(key, int, 0) for key in ("expert_used_count", "expert_count"))
     return sum(read.values()) - experts, experts * n_used // max(n_expert, 1)
+
+
+def _n_trained(weights: Weights) -> int:
+    """The longest sequence that the model was trained on, or that its rope was stretched to."""
+    original = weights.setting("rope.scaling.original_context_length", int, 0)
+    stretched = int(original * weights.setting("rope.scaling.factor", float, 1.0))
+    return max(weights.setting("context_length", int, 0) or MAX_POSITION, stretched)
+
+
+def _fits_memory(files: ModelFiles) -> bool:
+    """Whether there is room for a packed copy of the weights, which the system cannot page out."""
+    size, free = sum(stored.nbytes for stored in files.tensors.values()), available_memory()
+    if 1.1 * size + min(size, 1 << 29) < free:
+        return True
+    message = "The weights (%.1f GB) do not fit the free memory (%.1f GB), so they run from the mapped file."
+    logging.getLogger("pyggml").info(message, size / 1e9, free / 1e9)
+    return False
 
 
 def _cache_size(

@@ -4,6 +4,8 @@ A weight's values follow from its name, so only the names, the shapes and transf
 tests/data/variants.npz. `python -m tests.models.make_variants` writes that file.
 """
 
+# ruff: noqa: C408
+
 import functools
 import json
 import zlib
