@@ -6,6 +6,8 @@ import operator
 from types import EllipsisType
 from typing import SupportsIndex
 
+import numpy as np
+
 from pyggml.errors import ShapeError
 from pyggml.graph.tensor import Tensor, describe, raw_tensor
 
@@ -63,7 +65,7 @@ def _places(a: Tensor, index: Index, size: int) -> range:
         if places.step < 0:
             raise _error(a, "a view cannot step backwards; get_rows copies rows in any order")
         return places
-    if isinstance(index, bool) or not isinstance(index, SupportsIndex) or getattr(index, "ndim", 0):
+    if isinstance(index, bool) or not isinstance(index, SupportsIndex) or np.asarray(index).ndim:
         kind = type(index).__name__
         raise TypeError(f"a tensor's indices are integers, slices, `...` and None, not {kind}; get_rows picks any rows")
     place = operator.index(index)

@@ -149,7 +149,7 @@ def _lower(plan: Plan, node: Tensor) -> None:
     for runs in passes:
         dim, starts, ends, weights = runs
         inner, outer = math.prod(x.ne[:dim]), math.prod(x.ne[dim + 1 :])
-        ne0, ne1, ne2, ne3 = (*x.ne[:dim], len(starts), *x.ne[dim + 1 :])
+        ne0, ne1, ne2, ne3 = (len(starts) if i == dim else n for i, n in enumerate(x.ne))
         out = node if runs is passes[-1] else raw_tensor(F32, (ne0, ne1, ne2, ne3), node.op)
         tables = table(np.stack([starts, ends], axis=1).astype(np.int64)), table(weights.astype(np.float32))
         step = Resampling(alias(x, (inner, x.ne[dim], outer, 1)), *tables, alias(out, (inner, len(starts), outer, 1)))

@@ -96,8 +96,8 @@ def gated_delta_net(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, st
     seq, token = np.divmod(np.arange(n_seqs * n_tokens, dtype=np.int32), n_tokens)
     age = n_tokens - 1 - token
     slots = np.where(token == 0, K * n_seqs + seq, NO_SLOT), np.where(age < K, age * n_seqs + seq, NO_SLOT)
-    heads = (contiguous_as(x, *x.ne[:2], len(seq)) for x in (q * d**-0.5, k, v))
-    gates = (contiguous_as(x, n_v, len(seq)) for x in (g, beta))
-    outputs = delta_rule(*heads, *gates, states, *map(tensor, slots))
+    q, k, v = (contiguous_as(x, *x.ne[:2], len(seq)) for x in (q * d**-0.5, k, v))
+    g, beta = (contiguous_as(x, n_v, len(seq)) for x in (g, beta))
+    outputs = delta_rule(q, k, v, g, beta, states, *map(tensor, slots))
     kept = states.view_2d(d * d * n_v, K * n_seqs, states.nb[1]).reshape(d, d, n_v * K * n_seqs).transpose()
     return concat(outputs.reshape(d * n_v, len(seq)), cont_2d(kept, d * n_v, d * K * n_seqs), 1)

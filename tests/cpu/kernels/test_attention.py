@@ -1,7 +1,11 @@
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import pyggml as gg
+from pyggml.cpu.kernels.attention.parts import Attention
+from pyggml.cpu.lowering import lower
 from pyggml.graph.ops.attention import weighted_sums
 from tests.cpu import references
 from tests.cpu.test_ops import assert_close
@@ -79,3 +83,31 @@ def test_huge_scores_stay_finite(n_tokens):
     got = gg.flash_attn_ext(q, gg.tensor(k), gg.tensor(v)).numpy()
     best = k[0].astype(np.float64).sum(-1).argmax(-1)
     np.testing.assert_allclose(got, np.broadcast_to(v[0, [0, 1], best], got.shape), atol=1e-6)
+
+
+@settings(max_examples=120)
+@given(
+    st.sampled_from([1, 2, 5, 16, 33, 70]),
+    st.sampled_from([(1, 1), (6, 2), (16, 4), (16, 1)]),
+    st.sampled_from([0, 29, 1100]),
+    st.sampled_from([3, 40, 2000]),
+    st.sampled_from([1, 2, 64]),
+)
+def test_any_cut_into_bands_crews_and_parts_gives_the_same(n_tokens, heads, depth, window, n_threads):
+    rng, n_kv = np.random.default_rng(0), depth + n_tokens + 3
+    q = rng.standard_normal((1, heads[0], n_tokens, 64), np.float32)
+    k, v = (rng.standard_normal((1, heads[1], n_kv, size), np.float32).astype(np.float16) for size in (64, 32))
+    seen = np.tri(n_tokens, n_kv, depth) > np.tri(n_tokens, n_kv, depth - window)
+    mask = np.where(seen[:, rng.permutation(n_kv)] if window == 40 else seen, 0, -np.inf).astype(np.float16)
+    sinks = rng.uniform(0, 5, heads[0]).astype(np.float32)
+    result = gg.flash_attn_ext_add_sinks(gg.flash_attn_ext(*map(gg.tensor, (q, k, v, mask)), 0.2), gg.tensor(sinks))
+    want = references.attention(*(a.astype(np.float64) for a in (q, k, v, mask[None, None])), 0.2, sinks=sinks)
+    assert_close(gg.Graph(result).compute(n_threads=n_threads)[result], want, 1e-11)
+
+
+@pytest.mark.parametrize(("n_tokens", "n_kv"), [(1, 512), (1, 4096), (4, 512)])
+def test_a_short_step_has_a_task_for_each_of_many_threads(n_tokens, n_kv):
+    k = gg.new_tensor(gg.F16, 128, n_kv, 8)
+    graph = gg.Graph(gg.flash_attn_ext(gg.new_tensor(gg.F32, 128, n_tokens, 32), k, gg.cont(k)))
+    steps = lower(graph.nodes, graph.outputs, 64).steps
+    assert {step.n_tasks >= 64 for step in steps if isinstance(step.arguments, Attention)} == {True}

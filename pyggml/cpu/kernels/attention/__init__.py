@@ -1,38 +1,102 @@
 """Flash attention: K and V are read in place, a tile of cells at a time, under a running softmax.
 
 A first step lists the cells that the mask leaves visible, once for all layers, and only those are read. A band of
-tokens that see mostly the same cells, as in a prompt, goes to a kernel whose lanes are tokens. Any other token, as in
-decoding one or many sequences, goes to a kernel whose lanes are a head's dimensions. The mask decides, at run time.
+tokens that see mostly the same cells, as in a prompt or a draft, is taken together. Any other token, as in decoding one
+or many sequences, is taken alone. The mask decides, at run time.
 """
 
 from __future__ import annotations
 
-from pyggml.cpu.kernels.attention import few_tokens, many_tokens, weighted_sums
-from pyggml.cpu.kernels.attention.visible import visible
-from pyggml.cpu.kernels.copies import dense
+import math
+from typing import NamedTuple
+
+from pyggml.cpu.kernels.attention import few_queries, many_queries, weighted_sums
+from pyggml.cpu.kernels.attention.many_queries import NARROW, WIDE
+from pyggml.cpu.kernels.attention.parts import Attention, merge
+from pyggml.cpu.kernels.attention.visible import Banding, visible
+from pyggml.cpu.kernels.copies import alias, dense
 from pyggml.cpu.kernels.rows import bias_of
 from pyggml.cpu.plan import Plan
 from pyggml.graph.ops.attention import Scoring
-from pyggml.graph.tensor import Tensor
+from pyggml.graph.tensor import Tensor, raw_tensor
+from pyggml.graph.types import F32
 
-MIN_DENSITY = 3 / 8  # of a band's pairs of token and cell, so many must be visible for the band to pay
+CACHED_QUERIES = 384 << 10  # bytes of a crew's queries and results, which stay in the L2 cache
+LONG_PART = 512  # cells: merging parts of that length costs next to nothing
+SHORT_PART = 32
+
+
+class Method(NamedTuple):
+    """A way to attend for a band of tokens."""
+
+    cost: float  # for each token and head, where a query that wastes nothing costs 1
+    band: int
+    crew: int
+    block: int  # 0 for the kernel of few queries
+
+
+def _together(band: int, group: int, width: int) -> Method:
+    crew = max(
+        n
+        for n in range(1, min(group, 256) + 1)
+        if n == 1 or (group % n == 0 and 4 * width * band * n <= CACHED_QUERIES)
+    )
+    n_queries, conversion = band * crew, 4
+    costs = {block: -(-n_queries // block) * block * slowness for block, slowness in ((WIDE, 1.0), (NARROW, 1.15))}
+    return min(Method((cost + conversion) / n_queries, band, crew, block) for block, cost in costs.items())
+
+
+def _methods(q: Tensor, k: Tensor, v: Tensor, heads_differ: bool) -> list[Method]:
+    """The method for bands, unless it could never pay, and then that for single tokens."""
+    group, width = 1 if heads_differ else q.ne[2] // k.ne[2], k.ne[0] + v.ne[0]
+    bands = _together(min(q.ne[1], WIDE if group >= 4 else 2 * WIDE), group, width)
+    if heads_differ:  # in what they see, so that they cannot share a pass over K and V
+        return [bands]
+    singles = min(_together(1, group, width), Method(1.6 + 2 / group, 1, few_queries.crew_size(group), 0))
+    return [bands, singles] if bands.cost < singles.cost else [singles]
+
+
+def _split(plan: Plan, method: Method, q: Tensor, k: Tensor, nanoseconds: float) -> tuple[int, int]:
+    """Into how many parts to cut the heads, and the cells, to keep all threads busy.
+
+    Each part of the cells must be merged, but a part of the heads reads short runs of memory, which is slower.
+    """
+    n_tasks, n_units = -(-q.ne[1] // method.band) * q.ne[3], q.ne[2] // method.crew if method.block else k.ne[2]
+    n_threads = min(plan.n_threads, plan.n_tasks(plan.n_threads, nanoseconds))
+    if method.band * method.crew > WIDE:  # bound by arithmetic
+        n_head_parts = n_units
+    else:
+        n_head_parts = math.gcd(n_units, -(-n_threads // (n_tasks * max(1, k.ne[1] // LONG_PART))))
+    n_tasks *= n_head_parts
+    n_parts = min(n_threads // math.gcd(n_threads, n_tasks), -(-4 * n_threads // n_tasks), k.ne[1] // SHORT_PART)
+    return n_head_parts, max(n_parts, 1)
 
 
 def _lower(plan: Plan, node: Tensor) -> None:
-    q, k, v = node.src[:3]
+    q, k, v = dense(plan, node.src[0]), *(dense(plan, x, x.type) for x in node.src[1:3])
     scoring = Scoring(*node.params)
-    bias = bias_of(plan, scoring, node.src[3:], k.ne[1], q)
-    operands = dense(plan, q), dense(plan, k, k.type), dense(plan, v, v.type)
-    n_tokens, bands = q.ne[1], None
-    heads_differ = bias.mask.ne[2] > 1  # in what they see, so that they cannot share a pass over K and V
-    if heads_differ or n_tokens >= many_tokens.TOKENS * MIN_DENSITY:
-        bands = plan.shared(
-            visible, bias.mask, n_tokens, many_tokens.TOKENS, 0.0 if heads_differ else MIN_DENSITY, None
+    mask, slopes, sinks = bias_of(plan, scoring, node.src[3:], k.ne[1], q)
+    heads_differ = mask.ne[2] > 1
+    methods = _methods(q, k, v, heads_differ)
+    nanoseconds = q.nelements // q.ne[0] * k.ne[1] * (k.ne[0] + v.ne[0]) / 60 * methods[0].cost
+    splits = [_split(plan, method, q, k, nanoseconds) for method in methods]
+
+    ne = q.ne[2], q.ne[1] * q.ne[3], splits[0][1]
+    parts = alias(node, (v.ne[0], *ne)) if ne[2] == 1 else raw_tensor(F32, (v.ne[0], *ne), "parts")
+    weights, lists = raw_tensor(F32, (2, *ne), "weights"), None
+    operands = q, k, v, slopes, sinks, parts, weights, scoring.scale, scoring.softcap
+    for (cost, band, crew, block), (n_head_parts, _) in zip(methods, splits, strict=True):
+        min_density = cost / methods[-1].cost if cost < methods[-1].cost else 0.0
+        lists = plan.shared(visible, mask, q.ne[1], Banding(band, band + block, min_density), lists)
+        step = Attention(
+            *operands, lists.cells, lists.biases, band, band + block, crew, q.ne[2] if heads_differ else n_head_parts
         )
-        many_tokens.attend(plan, *operands, bands, bias, scoring, node)
-    if not heads_differ:
-        singles = plan.shared(visible, bias.mask, n_tokens, 1, 0.0, bands)
-        few_tokens.attend(plan, *operands, singles, bias, scoring, node)
+        if block:
+            many_queries.attend(plan, step, block, nanoseconds)
+        else:
+            few_queries.attend(plan, step, nanoseconds)
+    if ne[2] > 1:
+        merge(plan, parts, weights, node)
 
 
 OPS = {"flash_attn_ext": _lower, "weighted_sums": weighted_sums.lower}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,7 +26,7 @@ class Mend(NamedTuple):
 @kernel
 def mend_sums(type: Type) -> Body:
     @inline
-    def add_product(so_far: Vec, address: int, weight: Vec) -> Vec:
+    def add_product(so_far: Any, address: int, weight: Vec) -> Any:
         return fma(decoded(type, peek(address, ELEMENTS[type])), weight, so_far)
 
     def run(address: int, task: int, n_tasks: int, scratch: int) -> None:

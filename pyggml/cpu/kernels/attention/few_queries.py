@@ -1,0 +1,235 @@
+"""Attention for one token, which is bound by reading the cache. A vector's lanes are a head's dimensions.
+
+A task reads its KV heads' part of each row of the cache once. The heads that share it are computed in crews, whose
+sums stay in registers.
+"""
+
+from __future__ import annotations
+
+from typing import cast
+
+from pyggml.cpu.arguments import arguments, at, at_most, at_repeating, share, unravel
+from pyggml.cpu.kernel_cache import Body, kernel
+from pyggml.cpu.kernels.attention.parts import Attention, Cursor, Rows, close_part, rows_of
+from pyggml.cpu.kernels.attention.visible import CELLS, ELSEWHERE, cell_at, cell_count, plain_count
+from pyggml.cpu.kernels.rows import LOWEST, masked
+from pyggml.cpu.kernels.values import WIDTH, read, write
+from pyggml.cpu.plan import Plan
+from pyggml.cpu.simd import (
+    CACHE_LINE,
+    LANES,
+    Vec,
+    clear_bytes,
+    exp,
+    f32,
+    fma,
+    fold,
+    inline,
+    join,
+    load,
+    maximum,
+    peek,
+    pinned,
+    prefetch,
+    select,
+    splat,
+    store,
+    tanh,
+    total,
+    totals,
+)
+from pyggml.graph.types import F32, Type
+
+CREW = 4 if LANES == 16 else 2  # heads, at most
+SCORES = CELLS * CREW  # the lanes of a vector of scores, heads innermost
+TILE = 32  # cells
+
+# A crew's record is a vector of peaks, one of summed weights, and then each head's weighted sum of V.
+PEAKS, WEIGHTS, RESULTS = 0, 4 * SCORES, 8 * SCORES
+
+Sums = tuple[Vec, ...]
+Addresses = tuple[int, ...]
+
+
+@inline
+def scores_at(address: int) -> Vec:
+    return load(address, f32, SCORES)
+
+
+@inline
+def lowest_peaks() -> Vec:
+    return splat(LOWEST, SCORES)
+
+
+@inline
+def over_cells(peaks: Vec) -> Vec:
+    """Each head's largest lane, in all its lanes."""
+    return splat(fold(peaks, maximum, CREW), SCORES)
+
+
+@inline
+def next_rows(head: int, stride: int, cells: int, index: int) -> Addresses:
+    return tuple(head + cell_at(cells, index + i) * stride for i in range(CELLS))
+
+
+@inline
+def biases_at(address: int) -> Vec:
+    return load(address, f32, CELLS)[[lane // CREW for lane in range(SCORES)]]
+
+
+@inline
+def head_weights(address: int) -> Vec:
+    """The sum of one head's lanes."""
+    return total(join([peek(address + 4 * CREW * cell, f32) for cell in range(CELLS)]))  # type: ignore[no-any-return]
+
+
+@inline
+def fetch_on(type: Type, rows: Rows, step: int, cursor: Cursor) -> Cursor:
+    """Prefetches this crew's share of as many bytes as `CELLS` pieces of `WIDTH` values have, and moves the cursor."""
+    entry, offset = cursor
+    row = rows.address + cell_at(rows.cells, at_most(entry, rows.end - 1)) * rows.stride
+    for i in range(CELLS):
+        for line in range(0, WIDTH * type.type_size // type.block_size, CACHE_LINE):
+            prefetch(row + offset + i * step + line)
+    offset += CELLS * step
+    within = offset < rows.size
+    return Cursor(
+        *cast(tuple[int, int], (select(within, entry, entry + 1), select(within, offset, offset - rows.size)))
+    )
+
+
+@kernel
+def attend_few(k_type: Type, v_type: Type, n_heads: int, ragged: bool) -> Body:
+    """For crews of `n_heads`. A `ragged` head's size is no multiple of `WIDTH`."""
+    k_piece, v_piece = (WIDTH * type.type_size // type.block_size for type in (k_type, v_type))  # bytes
+
+    @inline
+    def crew_of(a: Attention, token: int, batch: int, first: int, end: int) -> tuple[Addresses, Vec]:
+        """The queries and the slopes. A crew that is short of heads takes its last one again."""
+        heads = [at_most(first + i, end - 1) for i in range(CREW)]
+        slopes = join([peek(at(a.slopes) + 4 * head, f32) for head in heads])
+        return tuple(at(a.q, token, head, batch) for head in heads[:n_heads]), splat(slopes, SCORES)
+
+    @inline
+    def no_products() -> Sums:
+        return (splat(0.0, LANES),) * SCORES
+
+    @inline
+    def add_products(sums: Sums, queries: Addresses, rows: Addresses, index: int, size: int) -> Sums:
+        end, grown = size if ragged else None, list(sums)
+        qs = [read(F32, query, index, end).split(LANES) for query in queries]
+        for cell, row in enumerate(rows):
+            for piece, key in enumerate(read(k_type, row, index, end).split(LANES)):
+                for head in range(n_heads):
+                    grown[cell * CREW + head] = fma(key, qs[head][piece], grown[cell * CREW + head])
+        return tuple(grown)
+
+    @inline
+    def summed(sums: Sums) -> Vec:
+        return totals(sums)
+
+    @inline
+    def decayed_results(results: int, stride: int, index: int, decay: Vec) -> Sums:
+        return tuple(read(F32, results + head * stride, index) * decay[head] for head in range(n_heads))
+
+    @inline
+    def add_values(sums: Sums, weights: int, rows: Addresses, index: int, size: int) -> Sums:
+        for cell, row in enumerate(rows):
+            values = read(v_type, row, index, size if ragged else None)
+            shares = [peek(weights + 4 * (cell * CREW + head), f32) for head in range(n_heads)]
+            sums = tuple(pinned(fma(values, share, so_far)) for share, so_far in zip(shares, sums, strict=True))
+        return sums
+
+    @inline
+    def store_results(results: int, stride: int, index: int, sums: Sums) -> None:
+        for head, values in enumerate(sums):
+            write(F32, results + head * stride, index, values)
+
+    def run(address: int, task: int, n_tasks: int, scratch: int) -> None:
+        a = arguments(address, Attention)
+        q, k, v, n_parts = a.q, a.k, a.v, a.parts.ne[3]
+        part, head_part, query = unravel(task, n_parts, a.n_head_parts)
+        token, batch = query % q.ne[1], query // q.ne[1]
+        cells, biases = at_repeating(a.cells, token, 0, batch), at_repeating(a.biases, token, 0, batch)
+        if cell_count(cells) == ELSEWHERE:
+            return
+        first, last = share(cell_count(cells), part, n_parts, CELLS)
+        first_head, last_head = share(k.ne[2], head_part, a.n_head_parts)
+        group, kv_batch, n_plain = q.ne[2] // k.ne[2], batch // (q.ne[3] // k.ne[3]), plain_count(cells)
+        n_crews, result_size = (group + n_heads - 1) // n_heads, 4 * ((v.ne[0] + WIDTH - 1) // WIDTH * WIDTH)
+        records, record_size = scratch + 4 * CREW * TILE, RESULTS + n_heads * result_size
+        n_records = (last_head - first_head) * n_crews
+        clear_bytes(records, n_records * record_size)
+        for index in range(n_records):
+            store(records + index * record_size + PEAKS, lowest_peaks())
+
+        k_rows = rows_of(k_type, k, first_head, last_head - 1, kv_batch, cells, last)
+        v_rows = rows_of(v_type, v, first_head, last_head - 1, kv_batch, cells, last)
+        k_step, v_step = k_piece // n_crews, v_piece // n_crews
+        for start in range(first, last, TILE):
+            end = min(start + TILE, last)
+            next_k = next_v = Cursor(end, 0)
+            for index in range(n_records):
+                crew, kv_head, _ = unravel(first_head * n_crews + index, n_crews, k.ne[2])
+                keys, values = at(k, 0, kv_head, kv_batch), at(v, 0, kv_head, kv_batch)
+                queries, slopes = crew_of(a, token, batch, kv_head * group + crew * n_heads, (kv_head + 1) * group)
+                record = records + index * record_size
+
+                peaks = old_peaks = scores_at(record + PEAKS)
+                for cell in range(start, end, CELLS):
+                    rows = next_rows(keys, k.nb[1], cells, cell)
+                    sums = no_products()
+                    for i in range(0, k.ne[0], WIDTH):
+                        sums = add_products(sums, queries, rows, i, k.ne[0])
+                        next_k = fetch_on(k_type, k_rows, k_step, next_k)
+                    scores = summed(sums) * a.scale
+                    if a.softcap:
+                        scores = tanh(scores * (1.0 / a.softcap)) * a.softcap
+                    if cell >= n_plain:
+                        scores = masked(scores, biases_at(biases + 4 * cell), slopes)
+                    store(scratch + 4 * CREW * (cell - start), scores)
+                    peaks = maximum(peaks, scores)
+
+                peaks = over_cells(peaks)
+                decay = exp(old_peaks - peaks)  # what has been summed so far was relative to the old peaks
+                weights = scores_at(record + WEIGHTS) * decay
+                for cell in range(start, end, CELLS):
+                    weight = exp(scores_at(scratch + 4 * CREW * (cell - start)) - peaks)
+                    store(scratch + 4 * CREW * (cell - start), weight)
+                    weights += weight
+                store(record + PEAKS, peaks)
+                store(record + WEIGHTS, weights)
+
+                for i in range(0, v.ne[0], WIDTH):
+                    results = decayed_results(record + RESULTS, result_size, i, decay)
+                    for cell in range(start, end, CELLS):
+                        rows = next_rows(values, v.nb[1], cells, cell)
+                        results = add_values(results, scratch + 4 * CREW * (cell - start), rows, i, v.ne[0])
+                        next_v = fetch_on(v_type, v_rows, v_step, next_v)
+                    store_results(record + RESULTS, result_size, i, results)
+
+        for index in range(n_records):
+            crew, kv_head, _ = unravel(first_head * n_crews + index, n_crews, k.ne[2])
+            record = records + index * record_size
+            for slot in range(min(n_heads, group - crew * n_heads)):
+                head, peak = kv_head * group + crew * n_heads + slot, peek(record + PEAKS + 4 * slot, f32)
+                factor = close_part(a, head, query, part, peak, head_weights(record + WEIGHTS + 4 * slot))
+                for i in range(0, v.ne[0], WIDTH):
+                    result = read(F32, record + RESULTS + slot * result_size, i) * factor
+                    write(F32, at(a.parts, head, query, part), i, result, v.ne[0])
+
+    return run
+
+
+def crew_size(group: int) -> int:
+    """The heads in each of the fewest crews that hold a group."""
+    return -(-group // -(-group // CREW))
+
+
+def attend(plan: Plan, a: Attention, nanoseconds: float) -> None:
+    """Adds the step."""
+    q, k, v = a[:3]
+    n_records = -(-k.ne[2] // a.n_head_parts) * -(-q.ne[2] // k.ne[2] // a.crew)
+    scratch = 4 * CREW * TILE + n_records * (RESULTS + a.crew * 4 * -(-v.ne[0] // WIDTH) * WIDTH)
+    code = attend_few(k.type, v.type, a.crew, bool(k.ne[0] % WIDTH or v.ne[0] % WIDTH))
+    plan.add(code, a, a.parts.ne[3] * a.n_head_parts * a.parts.ne[2], nanoseconds, scratch=scratch)
