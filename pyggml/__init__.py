@@ -53,7 +53,7 @@ from pyggml.graph.types import (
 from pyggml.text import Tokenizer
 
 if _typing.TYPE_CHECKING:
-    from pyggml.runtime import LLM, Completion, Context, Model, load
+    from pyggml.runtime import LLM, Completion, Context, Encoder, Model, load
 
 __version__ = "0.1.0"
 
@@ -87,6 +87,7 @@ __all__ = [
     "Completion",
     "Context",
     "ContextFullError",
+    "Encoder",
     "Error",
     "Graph",
     "Model",
@@ -115,8 +116,8 @@ __all__ += _ops.__all__
 if not _typing.TYPE_CHECKING:
 
     def __getattr__(name):
-        """The runtime is imported on first use, because the model files that it needs import this package."""
-        if name in ("LLM", "Completion", "Context", "Model", "load"):
+        """The runtime is imported on first use, so that a script with only graphs starts sooner."""
+        if name in ("LLM", "Completion", "Context", "Encoder", "Model", "load"):
             return getattr(_importlib.import_module("pyggml.runtime"), name)
         if name == "nn":
             return _importlib.import_module("pyggml.nn")

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import pyggml
-from pyggml.cli import bench, chat, convert, inspect, perplexity, run, serve
+from pyggml.cli import bench, chat, convert, embed, inspect, perplexity, run, serve
 from pyggml.cli.command import as_command
 
 app = typer.Typer(
@@ -20,7 +20,16 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for function in (chat.chat, run.run, serve.serve, inspect.inspect, convert.convert, bench.bench, perplexity.perplexity):
+for function in (
+    chat.chat,
+    run.run,
+    serve.serve,
+    embed.embed,
+    inspect.inspect,
+    convert.convert,
+    bench.bench,
+    perplexity.perplexity,
+):
     app.command()(as_command(function))
 
 

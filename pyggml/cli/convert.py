@@ -31,12 +31,16 @@ def convert(
     from rich.progress import Progress
 
     from pyggml.formats.gguf_writer import write_gguf
+    from pyggml.formats.sentence_transformers import with_modules
+    from pyggml.runtime.encoder import is_encoder
     from pyggml.text.export import gguf_keys
 
     type = as_type(outtype, ENCODABLE)
     files = open_model(source)
     path = _destination(files, output or outfile or Path(), re.sub("[:/]", "-", f"{files.name}-{type}.gguf"))
-    gg.load(source).close()  # checks the weights against the settings
+    embeds = is_encoder(files)
+    (gg.Encoder if embeds else gg.load)(source).close()  # checks the weights against the settings
+    files = with_modules(files) if embeds else files
 
     metadata = files.metadata | {"general.file_type": _FILE_TYPES[type], "general.quantization_version": 2}
     if files.folder:
@@ -50,6 +54,10 @@ def convert(
         note("warning: the weights are already quantized; converting the original would be more accurate")
     for key in families.ignored_by_llama_cpp(metadata):
         note(f"warning: llama.cpp ignores {key}, so only pyggml will run this file exactly")
+    if embeds and (
+        not files.settings.get("pooling_type", int, 1) or any(n.startswith("dense_") for n in files.tensors)
+    ):
+        note("warning: llama.cpp lacks this model's pooling or dense stages, so only pyggml will run this file")
 
     files = replace(files.converted(type), metadata=metadata)
     console = Console(stderr=True)

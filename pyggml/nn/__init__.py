@@ -5,6 +5,7 @@ from pyggml.formats.checkpoint import Checkpoint, Order
 from pyggml.formats.settings import Settings
 from pyggml.kv.layouts import CacheLayout, Layout, SharedLayout, StateLayout
 from pyggml.nn.attention import attention, split_heads
+from pyggml.nn.bidirectional import Bidirectional, Texts
 from pyggml.nn.block import Block
 from pyggml.nn.experts import Experts
 from pyggml.nn.layers import MLP, FeedForward, LayerNorm, Linear, RMSNorm, apply, softcap
@@ -17,6 +18,7 @@ from pyggml.nn.weights import Weights
 
 __all__ = [
     "MLP",
+    "Bidirectional",
     "Block",
     "CacheLayout",
     "Checkpoint",
@@ -35,6 +37,7 @@ __all__ = [
     "StateLayout",
     "Step",
     "StoredTensor",
+    "Texts",
     "Transformer",
     "Weights",
     "apply",

@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pyggml.errors import Error, ShapeError
+from pyggml.errors import Error, ModelError, ShapeError
 from pyggml.formats import ModelFiles, families, open_model
 from pyggml.graph.cores import available_memory
 from pyggml.graph.graph import MAX_THREADS, default_threads
@@ -22,6 +22,7 @@ from pyggml.graph.tensor import Tensor
 from pyggml.graph.types import ENCODABLE, Type, as_type
 from pyggml.kv.layouts import CacheSize
 from pyggml.kv.store import MAX_POSITION, Store
+from pyggml.nn.bidirectional import Bidirectional
 from pyggml.nn.step import Hook
 from pyggml.nn.transformer import Transformer
 from pyggml.nn.weights import Weights, refuse_leftovers
@@ -65,6 +66,8 @@ class Model:
         if not isinstance(files, ModelFiles):
             raise TypeError("get a model with pyggml.load(source)")
         architecture = families.architecture_of(files)
+        if issubclass(architecture, Bidirectional):
+            raise ModelError(f"{files.name} is an encoder, which cannot generate; use pyggml.Encoder or `pyggml embed`")
         weights = Weights(files, repack=_fits_memory(files) if repack is None else repack)
         network: Transformer = architecture(weights)
         refuse_leftovers(weights)

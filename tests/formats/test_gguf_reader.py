@@ -63,7 +63,7 @@ def test_a_file_cut_anywhere_is_called_cut_off(tmp_path):
         (header(1) + described(offset=2**62) + bytes(999), "runs past"),
         (header(1) + described(ne=(1,) * 5) + bytes(999), "5 dimensions"),
         (header(1) + described(ne=(33,), kind=8) + bytes(999), "Q8_0 cannot store"),
-        (header(1) + described(ne=(256,), kind=16) + bytes(999), "IQ2_XXS, which is not supported.*Q4_K"),
+        (header(1) + described(ne=(256,), kind=35) + bytes(999), "TQ2_0, which is not supported.*Q4_K"),
         (header(2) + described() + described(b"u", offset=32) + bytes(999), "overlaps"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
