@@ -8,7 +8,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Self, Unpack, cast
 
-from pyggml.errors import ContextFullError, ShapeError
 from pyggml.graph.types import Type
 from pyggml.kv import reuse
 from pyggml.runtime.arguments import count, real, token_ids
@@ -17,77 +16,23 @@ from pyggml.runtime.drafting import Drafting
 from pyggml.runtime.generation import Generation
 from pyggml.runtime.interventions import Intervention
 from pyggml.runtime.model import Model, load
+from pyggml.runtime.prompts import Encoded, Messages, Prompt, encode, is_chat, naming_prompt
 from pyggml.runtime.request import Completion, Options, Request
-from pyggml.runtime.sampling import TokenLogprob, sampling_defaults
+from pyggml.runtime.sampling import sampling_defaults
 from pyggml.runtime.scheduler import Scheduler
 from pyggml.runtime.search import BeamSearch, ContrastiveSearch
 from pyggml.runtime.strategy import Strategy
+from pyggml.runtime.stream import Stream
 from pyggml.text import Tokenizer
+from pyggml.text.chat import ChatOptions
 
-Messages = Sequence[Mapping[str, Any]]
-Prompt = str | Iterable[int] | Messages
+__all__ = ["LLM", "Stream"]
 
 MAX_BRANCHES = 1024
 
 
-class Stream:
-    """The pieces of an answer, as they come. Leaving a `with` block, Ctrl-C or dropping the stream closes it."""
-
-    def __init__(self, scheduler: Scheduler, strategy: Strategy) -> None:
-        self._scheduler, self._strategy, self._request, self._closed = scheduler, strategy, strategy.request, False
-        scheduler.submit(strategy)
-
-    @property
-    def completion(self) -> Completion | None:
-        """The whole answer, once it has ended or the stream was closed."""
-        outcome = self._request.outcome
-        return outcome if isinstance(outcome, Completion) else None
-
-    @property
-    def logprobs(self) -> list[TokenLogprob]:
-        """With the `logprobs` option, an entry for each token so far."""
-        return self._request.logprobs
-
-    @property
-    def prompt_logprobs(self) -> list[TokenLogprob] | None:
-        """With that option, an entry for each token of the prompt but the first. It is whole before any text comes."""
-        return self._request.prompt_logprobs
-
-    def close(self) -> None:
-        """Stops the answer, from any thread. Its cells become a stored prefix, which others may reuse or evict."""
-        self._closed = True
-        self._scheduler.cancel(self._strategy)
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> str:
-        request = self._request
-        try:
-            self._scheduler.wait(self._strategy)
-        except BaseException:
-            self.close()
-            raise
-        if request.pieces and not self._closed:
-            return request.pieces.popleft()
-        if isinstance(request.outcome, Exception) and not self._closed:
-            self._closed = True
-            raise request.outcome
-        raise StopIteration
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def __del__(self) -> None:
-        if self._request.outcome is None:
-            self._scheduler.cancel(self._strategy, wait=False)
-
-
 class LLM:
-    """Generates text with a model, or with the one that `load(source, quantize=quantize)` gives.
+    """Generates text with a model, or with the one that `load(source, quantize=quantize, lora=lora)` gives.
 
     Other keywords go to `Model.context`. Any number of threads may call it at once: their requests run in one batch,
     and each reuses the longest prefix that any other has left in the cache. A prompt is text, in which special tokens
@@ -102,12 +47,14 @@ class LLM:
         source: str | os.PathLike[str] | Model,
         *,
         quantize: Type | str | None = None,
+        lora: str | os.PathLike[str] | None = None,
         draft: bool | str | os.PathLike[str] | Model = True,
         **context_options: Any,
     ) -> None:
-        if isinstance(source, Model) and quantize is not None:
-            raise ValueError("this model is already loaded; pass quantize to pyggml.load instead")
-        self.model = source if isinstance(source, Model) else load(source, quantize=quantize)
+        if isinstance(source, Model) and (quantize is not None or lora is not None):
+            given = "lora" if quantize is None else "quantize"
+            raise ValueError(f"this model is already loaded; pass {given} to pyggml.load instead")
+        self.model = source if isinstance(source, Model) else load(source, quantize=quantize, lora=lora)
         self._owns_model = self.model is not source
         self.defaults = sampling_defaults(self.model.metadata, self.model.name)
         self.context = self.model.context(**context_options)
@@ -130,20 +77,36 @@ class LLM:
         """How many of them are running."""
         return self._scheduler.n_running if self._scheduler else 0
 
+    def encode(self, prompt: Prompt, **options: Unpack[ChatOptions]) -> Encoded:
+        """The prompt as the model gets it, in `.ids`. The result is a prompt too, which keeps these options."""
+        if unknown := options.keys() - ChatOptions.__annotations__.keys():
+            raise TypeError(
+                f"{min(unknown)!r} is no option of a prompt; there are {', '.join(ChatOptions.__annotations__)}"
+            )
+        return encode(
+            self.model, self._n_ctx, prompt, options, can_grow=self._n_ctx < self._open().decoder.max_positions
+        )
+
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
         """Continues the prompt, by default until the model stops or the context is full.
 
         Sampling: `temperature` (0 takes the likeliest token), `top_k` (0 for no limit), `top_p`, `min_p`, `seed`.
         Before it: `repetition_penalty`, `presence_penalty`, `frequency_penalty`, `logit_bias` `{id: bias}`,
-        `logits_processors` `[(token_ids, logits) -> logits]` and `json_schema`.
+        `logits_processors` `[(token_ids, logits) -> logits]`, and `json_schema` or a GBNF `grammar`.
         Ending: `max_tokens`, `stop` strings, `ignore_eos`. `logprobs=n` reports each token and the `n` likeliest,
         and `prompt_logprobs=n` does so for the prompt's tokens from the second on.
         """
-        return self.generate_batch([prompt], **options)[0]
+        return self._generate([self._request(prompt, options)])[0]
 
     def chat(self, messages: Messages, **options: Unpack[Options]) -> Completion:
-        """The assistant's answer to `[{"role": "user", "content": "Hello"}, ...]`, with the options of `generate`."""
-        if isinstance(messages, str | Mapping) or not _is_chat(messages := list(messages)):
+        """The assistant's answer to `[{"role": "user", "content": "Hello"}, ...]`, with the options of `generate`.
+
+        `tools` are typed functions or OpenAI's schemas, and `tool_choice` is "auto", "none", "required" or a name;
+        `parallel_tool_calls=False` allows one call. With tools, `reasoning_effort`, `reasoning_budget` or
+        `separate_reasoning`, a thought goes to `.reasoning`. `chat_template_kwargs` are the template's variables, and
+        `continue_final_message` goes on with the assistant's last message.
+        """
+        if isinstance(messages, str | Mapping) or not is_chat(messages := list(messages)):
             raise ValueError('messages should be a list like [{"role": "user", "content": "Hello"}]')
         return self.generate(messages, **options)
 
@@ -152,17 +115,23 @@ class LLM:
         return Stream(self._open(), self._generation(self._request(prompt, options)))
 
     def generate_batch(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Completion]:
-        """As `generate` for each prompt, with as many running at once as fit. What they share is evaluated once."""
+        """As `generate` for each prompt, with as many running at once as fit. What they share is evaluated once.
+
+        An error names the index of its prompt.
+        """
         if isinstance(prompts, str):
             raise TypeError("generate_batch takes a list of prompts; use generate for one")
-        return self._generate([self._request(prompt, options) for prompt in prompts])
+        requests = []
+        for index, prompt in enumerate(prompts):
+            with naming_prompt(index):
+                requests.append(self._request(prompt, options))
+        return self._generate(requests, names_prompts=True)
 
     def score(self, prompt: Prompt, continuations: Iterable[str | Iterable[int]]) -> list[float]:
         """The log-probability of each continuation, which is text or token ids. The prompt is computed once."""
         if isinstance(continuations, str):
             raise TypeError("score takes a list of continuations")
-        prompt, requests = _reusable(prompt), []
-        start = self._request(prompt, {"max_tokens": 0}).tokens.tolist()
+        start, requests = list(self.encode(prompt).ids), []
         for continuation in continuations:
             ids = self._continuation(prompt, start, continuation)
             requests.append(self._request(start + ids, {"max_tokens": 0, "prompt_logprobs": 0}))
@@ -172,8 +141,8 @@ class LLM:
     def beam_search(self, prompt: Prompt, *, n_beams: int = 4, max_tokens: int = 64) -> list[Completion]:
         """The `n_beams` likeliest continuations that the search finds, best first."""
         n_beams, max_tokens = count("n_beams", n_beams, 1, MAX_BRANCHES), count("max_tokens", max_tokens)
-        request = self._request(prompt := _reusable(prompt), {"max_tokens": max_tokens})
-        search = BeamSearch(request, self._open().decoder, n_beams, self.tokenizer.stop_ids)
+        request = self._request(prompt := self.encode(prompt), {"max_tokens": max_tokens})
+        search = BeamSearch(request, self._open().decoder, n_beams, request.stop_ids)
         (done,) = self._run([search])
         answers = [_answer(self._request(prompt, {}), beam.tokens, done.cached_tokens) for beam in search.beams]
         return [dataclasses.replace(done, score=beam.score) for done, beam in zip(answers, search.beams, strict=True)]
@@ -217,16 +186,17 @@ class LLM:
     def _generation(self, request: Request, index: int = 0) -> Generation:
         return Generation(request, self._open().decoder, index, self._drafting.new_drafter())
 
-    def _generate(self, requests: Sequence[Request]) -> list[Completion]:
-        return self._run([self._generation(request, index) for index, request in enumerate(requests)])
+    def _generate(self, requests: Sequence[Request], *, names_prompts: bool = False) -> list[Completion]:
+        return self._run([self._generation(request, index) for index, request in enumerate(requests)], names_prompts)
 
-    def _run(self, strategies: Sequence[Strategy]) -> list[Completion]:
+    def _run(self, strategies: Sequence[Strategy], names_prompts: bool = False) -> list[Completion]:
         scheduler = self._open()
         streams = [Stream(scheduler, strategy) for strategy in strategies]
         try:
-            for stream in streams:
-                for _ in stream:
-                    pass
+            for index, stream in enumerate(streams):
+                with naming_prompt(index if names_prompts else None):
+                    for _ in stream:
+                        pass
         finally:
             for strategy in strategies:
                 scheduler.cancel(strategy, wait=False)
@@ -234,7 +204,7 @@ class LLM:
                 stream.close()
         return [cast(Completion, stream.completion) for stream in streams]
 
-    def _continuation(self, prompt: str | list[Any], start: list[int], given: str | Iterable[int]) -> list[int]:
+    def _continuation(self, prompt: Prompt, start: list[int], given: str | Iterable[int]) -> list[int]:
         """Text alone may get a space before it, so it is encoded with the prompt unless that changes the prompt."""
         if not isinstance(given, str):
             return token_ids(given, self.model.n_vocab).tolist()
@@ -242,34 +212,15 @@ class LLM:
         whole = self.tokenizer.encode(prompt + given, parse_special=True) if isinstance(prompt, str) else []
         return whole[len(start) :] if whole[: len(start)] == start else alone
 
+    @property
+    def _n_ctx(self) -> int:
+        return min(self.context.n_ctx, self._open().decoder.max_positions)
+
     def _request(self, prompt: Prompt, options: Options) -> Request:
-        self._store.check_open()
-        given: Any = _reusable(prompt)
-        if is_chat := _is_chat(given):
-            given = self.tokenizer.encode_chat(given)
-        elif isinstance(given, str):
-            given = self.tokenizer.encode(given, parse_special=True)
-        if not len(given):
-            raise ShapeError("the prompt is empty; give at least one token")
-        ids, n_positions = token_ids(given, self.model.n_vocab), self._open().decoder.max_positions
-        n_ctx = min(self.context.n_ctx, n_positions)
-        if len(ids) > n_ctx:
-            raise ContextFullError(
-                f"the prompt has {len(ids):,} tokens, but the context holds {n_ctx:,}; shorten it"
-                + (", or use a larger n_ctx" if n_ctx < n_positions else ": this model has no more positions")
-            )
         chosen = self.defaults | {name: value for name, value in options.items() if value is not None}
-        return Request(self.model, ids, chosen, room=max(1, n_ctx - len(ids)), is_chat=is_chat)
-
-
-def _reusable(prompt: Prompt) -> str | list[Any]:
-    if isinstance(prompt, Mapping | bytes) or not isinstance(prompt, Iterable):
-        raise TypeError(f"a prompt is a str, a list of token ids or a list of messages, not {type(prompt).__name__}")
-    return prompt if isinstance(prompt, str) else list(prompt)
-
-
-def _is_chat(prompt: str | Sequence[Any]) -> bool:
-    return bool(prompt) and isinstance(prompt[0], Mapping)
+        for_chat: Any = {name: chosen.pop(name) for name in ChatOptions.__annotations__ if name in chosen}
+        encoded = self.encode(prompt, **for_chat)
+        return Request(self.model, encoded, chosen, room=max(1, self._n_ctx - len(encoded.ids)))
 
 
 def _answer(request: Request, tokens: Sequence[int], n_cached: int) -> Completion:

@@ -7,21 +7,23 @@ from array import array
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypedDict
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any, Literal
 
 from pyggml.runtime.arguments import count
 from pyggml.runtime.graphs import Floats, Outputs
 from pyggml.runtime.model import Model
+from pyggml.runtime.prompts import Encoded
 from pyggml.runtime.sampling import LogitsProcessor, Sampler, TokenLogprob, largest, log_softmax
-from pyggml.text import JsonConstraint, TextStream
+from pyggml.text.answer import Answer, Piece
+from pyggml.text.chat import ChatOptions, plain_stop_ids
+from pyggml.text.grammar import text_form
+from pyggml.text.guide import Guide
+from pyggml.text.tools import ToolCall
 
-FinishReason = Literal["stop", "length", "cancelled"]
+FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
 
 
-class Options(TypedDict, total=False):
+class Options(ChatOptions, total=False):
     """The options of a request. None means the default."""
 
     max_tokens: int | None
@@ -37,6 +39,7 @@ class Options(TypedDict, total=False):
     stop: str | Sequence[str] | None
     logits_processors: Sequence[LogitsProcessor] | None
     json_schema: Mapping[str, Any] | None
+    grammar: str | None
     logprobs: int | None
     prompt_logprobs: int | None
     ignore_eos: bool | None
@@ -49,6 +52,7 @@ class Completion:
     `cached_tokens` of the prompt were not evaluated again. `prompt_seconds` runs up to the first token, without any
     wait for room, and `generation_seconds` from there to the last. Beam search gives a `score`: the log-probability.
     Of the `drafted_tokens` that were guessed ahead, `accepted_tokens` were right.
+    `end_logprob` is the entry that `logprobs` lacks, of the end-of-text token.
     """
 
     text: str
@@ -64,40 +68,61 @@ class Completion:
     drafted_tokens: int = field(default=0, repr=False, compare=False)
     accepted_tokens: int = field(default=0, repr=False, compare=False)
     prompt_logprobs: list[TokenLogprob] | None = field(default=None, repr=False)
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    reasoning_tokens: int = field(default=0, repr=False)
+    stop_string: str | None = field(default=None, repr=False)
+    end_logprob: TokenLogprob | None = field(default=None, repr=False)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer as the conversation's next message, in OpenAI's form."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message |= {"content": self.text or None, "tool_calls": [call.as_openai for call in self.tool_calls]}
+        return message
 
 
 class Request:
     """Only the thread that runs a step changes a request, except that its reader takes the `pieces`."""
 
-    def __init__(self, model: Model, prompt: array[int], options: dict[str, Any], *, room: int, is_chat: bool) -> None:
+    def __init__(self, model: Model, encoded: Encoded, options: dict[str, Any], *, room: int) -> None:
         if unknown := options.keys() - Options.__annotations__.keys():
             raise TypeError(f"there is no option {min(unknown)!r}; there are {', '.join(Options.__annotations__)}")
-        options, tokenizer = dict(options), model.tokenizer
+        options, tokenizer, prompt, chat = dict(options), model.tokenizer, array("i", encoded.ids), encoded.chat
         self.tokens, self.n_prompt = prompt, len(prompt)
         self.limit = len(prompt) + min(count("max_tokens", options.pop("max_tokens", room), 0), room)
-        self._text = TextStream(tokenizer, options.pop("stop", ()), strip_space=is_chat)
-        self._stop_ids = frozenset() if options.pop("ignore_eos", False) else tokenizer.stop_ids
+        self._answer = Answer(tokenizer, options.pop("stop", ()), chat)
+        stop_ids = chat.stop_ids if chat else plain_stop_ids(tokenizer)
+        self.stop_ids = frozenset() if options.pop("ignore_eos", False) else stop_ids
         self._n_top = count("logprobs", options.pop("logprobs"), 0, model.n_vocab) if "logprobs" in options else None
         self.prompt_logprobs: list[TokenLogprob] | None = [] if "prompt_logprobs" in options else None
         self._n_prompt_top = count("prompt_logprobs", options.pop("prompt_logprobs", 0), 0, model.n_vocab)
         self.next_scored = len(prompt) if self.prompt_logprobs is None else 1  # the position of a token in the prompt
-        if "json_schema" in options:
-            constraint = _following(JsonConstraint(tokenizer, options.pop("json_schema")), len(prompt))
-            options["logits_processors"] = [*options.get("logits_processors", ()), constraint]
+        form, max_tokens = (
+            text_form(options.pop("json_schema", None), options.pop("grammar", None)),
+            self.limit - len(prompt),
+        )
+        guide = Guide(tokenizer, chat, form, self._answer, stop_ids, n_prompt=len(prompt), max_tokens=max_tokens)
+        if guide.is_needed:
+            options["logits_processors"] = [*options.get("logits_processors", ()), guide]
         self.sampler = Sampler(model.n_vocab, len(prompt), **options)
         needs_rows = self._n_top is not None or self.prompt_logprobs is not None
         self.outputs = Outputs(n_best=0 if needs_rows else self.sampler.shortlist)
 
         self.n_drafted = self.n_accepted = 0
-        self.pieces = deque[str]()  # text that the caller has not taken yet
+        self.pieces = deque[Piece]()  # what the caller has not taken yet
         self.logprobs: list[TokenLogprob] = []
         self.outcome: Completion | Exception | None = None
-        self._n_cached = 0
+        self._n_cached = self._n_reasoning = 0
+        self._end_logprob: TokenLogprob | None = None
         self._started: float | None = None
         self._first_token: float | None = None
 
     def has_news(self) -> bool:
-        """Whether there is text to take, or the request has ended."""
+        """Whether there is a piece to take, or the request has ended."""
         return bool(self.pieces) or self.outcome is not None
 
     def start(self, n_cached: int) -> None:
@@ -117,7 +142,9 @@ class Request:
         """Chooses from a whole row of logits, which it overwrites."""
         logprobs = None if self._n_top is None else log_softmax(logits)
         token = self.sampler.sample(logits, self.tokens)
-        if logprobs is not None and token not in self._stop_ids:
+        if logprobs is not None and token in self.stop_ids:
+            self._end_logprob = _entry(token, logprobs, self._n_top or 0)
+        elif logprobs is not None:
             self.logprobs.append(_entry(token, logprobs, self._n_top or 0))
         return token
 
@@ -125,20 +152,21 @@ class Request:
         """Takes the next token, and says why it is the last, if it is."""
         if self._first_token is None:
             self._first_token = time.perf_counter()
-        if token in self._stop_ids:
+        if token in self.stop_ids:
             return "stop"
         self.tokens.append(token)
-        if piece := self._text.push(token):
-            self.pieces.append(piece)
-        return "stop" if self._text.stopped else "length" if len(self.tokens) >= self.limit else None
+        self.pieces += self._answer.push(token)
+        self._n_reasoning += self._answer.is_thinking
+        return "stop" if self._answer.stop_string else "length" if len(self.tokens) >= self.limit else None
 
     def finish(self, reason: FinishReason) -> Completion:
-        """Gives out the text that was held back, and sets `outcome`."""
-        if piece := self._text.flush():
-            self.pieces.append(piece)
+        """Gives out what was held back, and sets `outcome`."""
+        self.pieces += self._answer.flush()
+        if reason == "stop" or (reason == "length" and self._answer.stop_string):
+            reason = "tool_calls" if self._answer.calls else "stop"
         now, answer = time.perf_counter(), self.tokens[self.n_prompt :].tolist()
         self.outcome = completion = Completion(
-            text=self._text.text,
+            text=self._answer.text,
             token_ids=answer,
             finish_reason=reason,
             prompt_tokens=self.n_prompt,
@@ -150,23 +178,14 @@ class Request:
             drafted_tokens=self.n_drafted,
             accepted_tokens=self.n_accepted,
             prompt_logprobs=self.prompt_logprobs,
+            reasoning=self._answer.reasoning,
+            tool_calls=self._answer.calls,
+            reasoning_tokens=self._n_reasoning,
+            stop_string=self._answer.stop_string,
+            end_logprob=self._end_logprob,
         )
         return completion
 
 
 def _entry(token: int, logprobs: Floats, n_top: int) -> TokenLogprob:
     return TokenLogprob(token, float(logprobs[token]), {id: float(logprobs[id]) for id in largest(logprobs, n_top)})
-
-
-def _following(constraint: JsonConstraint, n_prompt: int) -> LogitsProcessor:
-    """The constraint as a logits processor. A step may be run again after an interruption, so it counts tokens."""
-    n_accepted = n_prompt
-
-    def process(tokens: NDArray[np.int32], logits: Floats) -> None:
-        nonlocal n_accepted
-        for token in tokens[n_accepted:]:
-            constraint.accept(token)
-            n_accepted += 1
-        constraint.mask(logits)
-
-    return process

@@ -1,4 +1,4 @@
-"""The OpenAI API over an `LLM`, which does all the scheduling."""
+"""The routes of `pyggml.api` over HTTP. The `LLM` does all the scheduling."""
 
 from pyggml.server.app import Service, run_server
 

@@ -1,103 +1,125 @@
-"""Allow only the tokens that keep an answer inside a JSON schema, with llguidance."""
+"""Allow only the tokens that keep an answer inside a grammar or a JSON schema, with llguidance."""
 
 from __future__ import annotations
 
+import functools
 import json
+import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pyggml.errors import Error, ModelError
+from pyggml.text import isolated
+from pyggml.text.chat import plain_stop_ids
+from pyggml.text.grammar import Parts, text_form
 from pyggml.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from llguidance import LLTokenizer
+    from llguidance import LLMatcher
 
-# llguidance recurses through references and properties until its stack overflows, and joins patterns in a time that
-# explodes with their number.
-MAX_SCHEMA_PARTS = 1500
-MAX_PATTERNS = 64
-
-_tries: weakref.WeakKeyDictionary[Tokenizer, LLTokenizer] = weakref.WeakKeyDictionary()
+# Processor time. Masks are made between steps, while all other answers wait.
+MAX_COMPILE_SECONDS = 1.0
+MAX_MASK_SECONDS = 0.25
+MAX_MEAN_MASK_SECONDS = 0.025
 
 
-class JsonConstraint:
-    """One answer's progress through a schema: `mask` the logits, sample, then `accept` the token."""
+class Constraint:
+    """One answer's progress through a grammar: `mask` the logits, sample, then `accept` the token."""
 
-    def __init__(self, tokenizer: Tokenizer, schema: Mapping[str, Any]) -> None:
+    def __init__(self, tokenizer: Tokenizer, parts: Parts, stop_ids: frozenset[int], what: str) -> None:
+        self._what, self._stop_ids = what, sorted(stop_ids)
+        self._engine = engine(tokenizer, stop_ids)
         try:
-            from llguidance import LLMatcher
-        except ImportError as error:
-            raise Error("json_schema needs the llguidance package: pip install 'pyggml[server]'") from error
-        if not isinstance(schema, Mapping):
-            raise ValueError(f"json_schema should be a dictionary, not {type(schema).__name__}")
-        _check_size(schema)
-        if tokenizer not in _tries:
-            _tries[tokenizer] = _token_trie(tokenizer)
-        # With free whitespace, a small model may write nothing else.
-        layout: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-        grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=layout)
-        self._matcher = LLMatcher(_tries[tokenizer], grammar, log_level=0)
+            self._matcher = self._engine.compile(json.dumps(parts)).deep_copy()
+        except (isolated.LimitError, isolated.JobError, RecursionError) as error:
+            raise self._failure(str(error)) from None
+        self._spare_seconds = MAX_MASK_SECONDS
         self._check()
 
     def mask(self, logits: NDArray[np.float32]) -> None:
-        """Sets the logits of forbidden tokens to -inf. Once the value is complete, only stop tokens are left."""
+        """Sets the logits of forbidden tokens to -inf. Once the answer is complete, only stop tokens are left."""
+        started = time.thread_time()
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._spare_seconds = min(self._spare_seconds + MAX_MEAN_MASK_SECONDS, MAX_MASK_SECONDS)
+        self._spare_seconds -= time.thread_time() - started
+        if self._spare_seconds < 0:
+            raise self._failure(f"it is over the limit of {MAX_MEAN_MASK_SECONDS * 1000:g} ms for each token")
         self._check()
-        logits[np.unpackbits(bits, count=len(logits), bitorder="little") == 0] = -np.inf
+        allowed = np.unpackbits(bits, count=len(logits), bitorder="little")
+        allowed[self._stop_ids] = allowed[self._engine.eos_id]
+        logits[allowed == 0] = -np.inf
 
     def accept(self, id: int) -> None:
         """Moves past the token that was chosen."""
-        self._matcher.consume_token(int(id))
+        self._matcher.consume_token(self._engine.eos_id if id in self._stop_ids else int(id))
         self._check()
+
+    def allows(self, ids: Sequence[int]) -> bool:
+        """Whether these tokens could come next."""
+        return self._matcher.validate_tokens(list(ids)) == len(ids)
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise ValueError(f"the JSON schema cannot be followed: {self._matcher.get_error().splitlines()[0]:.300}")
+            raise self._failure(self._matcher.get_error())
+
+    def _failure(self, cause: str) -> ValueError:
+        return ValueError(f"{self._what} cannot be followed: {cause.strip().partition(chr(10))[0]:.300}")
 
 
-def _check_size(schema: Mapping[str, Any]) -> None:
-    n_parts = n_patterns = 0
-    todo: list[Any] = [schema]
-    while todo:
-        if isinstance(value := todo.pop(), Mapping):
-            lists = (value.get("required"), value.get("properties"))
-            n_parts += 1 + max((len(names) for names in lists if isinstance(names, list | Mapping)), default=0)
-            n_patterns += isinstance(value.get("pattern"), str)
-            todo += value.values()
-        elif isinstance(value, list | tuple):
-            todo += value
-        if n_parts > MAX_SCHEMA_PARTS or n_patterns > MAX_PATTERNS:
-            raise ValueError(
-                f"the JSON schema is over the limit of {MAX_SCHEMA_PARTS:,} objects and properties, "
-                f"or of {MAX_PATTERNS} patterns"
-            )
+class JsonConstraint(Constraint):
+    """The constraint of one JSON schema."""
+
+    def __init__(self, tokenizer: Tokenizer, schema: Mapping[str, Any]) -> None:
+        super().__init__(tokenizer, [text_form(schema, None) or {}], tokenizer.stop_ids, "the JSON schema")
 
 
-def _token_trie(tokenizer: Tokenizer) -> LLTokenizer:
-    from llguidance import LLTokenizer, TokenizerWrapper
+class Engine:
+    """A vocabulary as llguidance needs it, which takes up to a second to make, and the latest grammars."""
 
-    vocabulary, stop_ids = tokenizer._vocabulary, sorted(tokenizer.stop_ids)
-    if not stop_ids:
-        raise ModelError("json_schema needs an end-of-text token, and this model has none")
-    special = vocabulary.control.union(stop_ids)
-    escape = tokenizer._escaper.text
-    lead = "\x02" if vocabulary.space_prefix else ""  # takes the space that would go before the text
+    def __init__(self, tokenizer: Tokenizer, eos_id: int) -> None:
+        from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-    def encode(text: str) -> list[int]:
-        return list(vocabulary.encoder.encode(escape(text), add_special_tokens=False).ids)
+        self.eos_id, vocabulary, escape = eos_id, tokenizer.vocabulary, tokenizer.escaper.text
+        special = vocabulary.control | vocabulary.stop_ids
+        lead = "\x02" if vocabulary.space_prefix else ""  # takes the space that would go before the text
 
-    class Tokens:
-        eos_token_id, bos_token_id = stop_ids[0], None
-        special_token_ids = sorted(special)
-        # A first byte of 0xFF tells llguidance that a token is not text.
-        tokens = [b"\xff" * (id in special) + vocabulary.piece(id) for id in range(len(vocabulary.tokens))]  # noqa: RUF012
+        def encode(text: str) -> list[int]:
+            return list(vocabulary.encoder.encode(escape(text), add_special_tokens=False).ids)
 
-        def __call__(self, text: bytes) -> list[int]:
-            """Spells the text that the schema forces, such as a key."""
-            return encode(lead + text.decode())[len(encode(lead)) :]
+        class Tokens:
+            eos_token_id, bos_token_id = eos_id, None
+            special_token_ids = sorted(special)
+            # A first byte of 0xFF tells llguidance that a token is not text.
+            tokens = [b"\xff" * (id in special) + vocabulary.piece(id) for id in range(len(vocabulary.tokens))]  # noqa: RUF012
 
-    return LLTokenizer(TokenizerWrapper(Tokens()), eos_token=stop_ids)
+            def __call__(self, text: bytes) -> list[int]:
+                """Spells the text that the grammar forces, such as a key."""
+                return encode(lead + text.decode())[len(encode(lead)) :]
+
+        trie = LLTokenizer(TokenizerWrapper(Tokens()))
+
+        @functools.lru_cache(maxsize=8)
+        def compile(parts: str) -> LLMatcher:
+            return LLMatcher(trie, isolated.run("grammars", parts, seconds=MAX_COMPILE_SECONDS), log_level=0)
+
+        self.compile = compile
+
+
+_engines: weakref.WeakKeyDictionary[Tokenizer, Engine] = weakref.WeakKeyDictionary()
+
+
+def engine(tokenizer: Tokenizer, stop_ids: frozenset[int] = frozenset()) -> Engine:
+    """The tokenizer's engine."""
+    if tokenizer not in _engines:
+        if not find_spec("llguidance"):
+            raise Error("schemas, grammars and enforced tool calls need llguidance: pip install 'pyggml[server]'")
+        tokenizer.encode("")  # a model without a vocabulary has a better reason to give
+        if not (ends := plain_stop_ids(tokenizer) or stop_ids):
+            raise ModelError("a schema or grammar needs an end-of-text token, and this model has none")
+        _engines[tokenizer] = Engine(tokenizer, min(ends))
+    return _engines[tokenizer]

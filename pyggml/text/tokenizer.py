@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -14,12 +14,12 @@ from pyggml.errors import ModelError
 from pyggml.formats import ModelFiles
 from pyggml.formats.gguf_reader import read_metadata
 from pyggml.formats.locate import TOKENIZER_FILES, Source, locate
+from pyggml.text import chat
 from pyggml.text.escape import MARK, Escaper, keep_marks
+from pyggml.text.messages import Message
 
 if TYPE_CHECKING:
     from pyggml.text.vocabulary import Vocabulary
-
-Message = Mapping[str, Any]
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -32,8 +32,7 @@ class Tokenizer:
             raise TypeError("get a tokenizer with Tokenizer.load(source), or as model.tokenizer")
         self._files = replace(files, tensors={})  # so that it pickles, and keeps no file open
         self._n_rows = files.tensors["token_embd.weight"].ne[-1] if "token_embd.weight" in files.tensors else 0
-        self._texts: dict[int, str] = {}  # of the tokens that streams have seen, if they are whole characters
-        self._turn_ends: dict[str | None, frozenset[int]] = {}
+        self.name = files.name
 
     @classmethod
     def load(cls, source: Source) -> Tokenizer:
@@ -80,14 +79,7 @@ class Tokenizer:
         """The tokens that end a text or a turn."""
         if not self.available:
             return frozenset()
-        try:
-            template = self.chat_template
-        except ModelError:  # a broken template matters only to a chat
-            template = None
-        if template not in self._turn_ends:
-            written = self._turn_end() - self.vocabulary.message_ends if template else set()
-            self._turn_ends[template] = frozenset(self.vocabulary.stop_ids | written)
-        return self._turn_ends[template]
+        return chat.turn_enders(self).union(self.vocabulary.stop_ids)
 
     def encode(self, text: str, *, add_special: bool = True, parse_special: bool = False) -> list[int]:
         """The ids. `add_special` adds BOS if the model wants it; `parse_special` reads `<|im_end|>` as one token."""
@@ -101,22 +93,10 @@ class Tokenizer:
     ) -> list[int]:
         """The ids of a conversation, a list of `{"role": ..., "content": ...}`. Content is always plain text.
 
-        Other keywords go to the template, such as Qwen 3's `enable_thinking=False`.
+        Other keywords go to the template, such as Qwen 3's `enable_thinking=False`. `tools` and
+        `continue_final_message` are as in `LLM.chat`.
         """
-        from pyggml.text.template import render
-
-        vocabulary = self.vocabulary
-        if not self.chat_template:
-            raise ModelError(
-                f"{self._files.name} has no chat template, so it is probably a base model: continue a text with "
-                "`pyggml run` or `generate`, or give a template with --chat-template"
-            )
-        if isinstance(messages, str | Mapping) or not messages:
-            raise ValueError('messages should be a list like [{"role": "user", "content": "Hello"}]')
-        variables = self.escaper.everything(variables | {"messages": [_checked(message) for message in messages]})
-        tokens = {f"{name}_token": vocabulary.tokens[id] for name, id in vocabulary.named.items()}
-        text = render(self.chat_template, tokens | variables | {"add_generation_prompt": add_generation_prompt})
-        return self._with_bos(self.encode_escaped(text))
+        return chat.encode_chat(self, messages, variables | {"add_generation_prompt": add_generation_prompt})
 
     def decode(self, ids: Iterable[int], *, special: bool = False) -> str:
         """The text of the ids; control tokens are left out unless `special`. Broken characters become U+FFFD."""
@@ -161,42 +141,3 @@ class Tokenizer:
             raise ValueError(f"the text is not valid Unicode: it has the lone surrogate {bad[0]!a}")
         # Unlike the encoder's `encode`, this call releases the GIL.
         return list(self.vocabulary.encoder.encode_batch([escaped], add_special_tokens=False)[0].ids)
-
-    _vocabulary = property(lambda self: self.vocabulary)
-    _escaper = property(lambda self: self.escaper)
-
-    def _with_bos(self, ids: list[int]) -> list[int]:
-        return ids if self.bos_id is None or ids[:1] == [self.bos_id] else [self.bos_id, *ids]
-
-    def _turn_end(self) -> set[int]:
-        """The control token that the template writes right after an answer, whether or not the model lists it."""
-        answer = "Zebra"
-        try:
-            ids = self.encode_chat(
-                [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": answer}],
-                add_generation_prompt=False,
-            )
-        except (ModelError, ValueError):
-            return set()
-        before = b""
-        for id in ids:
-            if id in self.vocabulary.control and before.rstrip().endswith(answer.encode()):
-                return {id}
-            before = before[-64:] + self.piece(id)
-        return set()
-
-
-def _checked(message: Message) -> Message:
-    """The message with its content as one string. OpenAI's clients may give a list of parts."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise ValueError(f'a message should be like {{"role": "user", "content": "Hello"}}, not {message!r:.80}')
-    content = message.get("content")
-    if isinstance(content, list):
-        for part in content:
-            kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
-            if kind != "text" or not isinstance(part.get("text"), str):
-                raise ValueError(f'content of type {kind!r:.40} is not supported; give {{"type": "text", "text": ...}}')
-        content = "".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise ValueError(f"a message's content should be a string, not {content!r:.40}")
-    return {**message, "content": content}

@@ -15,9 +15,9 @@ from tests.formats.files import REFERENCE
 
 
 @contextlib.contextmanager
-def client_of(llm):
+def client_of(llm, **options):
     """The server runs in this process, so that the test can look at its cache."""
-    server = uvicorn.Server(uvicorn.Config(Service(llm, name="m").app, log_level="error"))
+    server = uvicorn.Server(uvicorn.Config(Service(llm, name="m", **options).app, log_level="error"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
         thread = threading.Thread(target=server.run, args=([listener],))

@@ -46,6 +46,7 @@ def test_a_bad_schema_is_refused(schema):
         {"allOf": [{"pattern": str(i)} for i in range(125)]},
     ],
 )
-def test_a_schema_that_would_crash_or_hang_the_compiler_is_refused(schema):
+def test_a_schema_that_would_crash_or_hang_the_compiler_is_refused(schema, monkeypatch):
+    monkeypatch.setattr("pyggml.text.constraint.MAX_COMPILE_SECONDS", 0.3)
     with pytest.raises(ValueError, match="over the limit"):
         JsonConstraint(Tokenizer.load(REFERENCE / "qwen2"), schema)

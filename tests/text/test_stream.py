@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -37,6 +39,25 @@ def test_text_that_only_began_like_a_stop_is_flushed():
 def test_streaming_equals_cutting_the_whole_text(text, stop):
     out, stream = pieces(text, [stop])
     assert ("".join(out), stream.stopped) == (text.partition(stop)[0], stop in text)
+
+
+def test_overlapping_stops_cost_a_few_calls_for_each_token():
+    stream, calls = TextStream(TOKENIZER, ["X" * n + "Y" + "X" * (1023 - n) for n in range(900, 964)]), []
+    (x,) = TOKENIZER.encode("X")
+    sys.setprofile(lambda frame, event, argument: calls.append(event == "c_call"))
+    try:
+        text = "".join(stream.push(x) for _ in range(1100))
+    finally:
+        sys.setprofile(None)
+    assert (text, stream.stopped) == ("X" * (1100 - 963), False)
+    assert sum(calls) < 1100 * 64 * 5
+
+
+def test_a_control_token_stops_only_where_a_stop_string_names_it():
+    ids = TOKENIZER.encode("a<s>b<s>c", parse_special=True)
+    for stop, text in (("<s>", "a"), ("<s>c", "ab"), ("s", "abc"), ("<s>d", "abc")):
+        stream = TextStream(TOKENIZER, stop)
+        assert "".join([*map(stream.push, ids), stream.flush()]) == text
 
 
 def test_an_answer_loses_sentencepieces_leading_space_and_a_continuation_keeps_it():

@@ -1,4 +1,5 @@
 import json
+import os
 from datetime import date
 
 import pytest
@@ -91,6 +92,13 @@ def test_a_template_may_refuse_messages():
         ("{{ 9 ** (9 ** 9) }}", "huge"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion|seconds"),
         ("{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}", "seconds"),
+        ("{% set s = 'ab' * 500000 %}{% for i in range(99999) %}{{ s | list | sort | length }}{% endfor %}", "seconds"),
+        (
+            "{% set n = namespace(l=[]) %}{% for i in range(99) %}{% set n.l = [n.l, n.l] %}{% endfor %}{{ n.l }}",
+            "seconds",
+        ),
+        ("{{ 'a'.ljust(10 ** 13) }}", "MiB"),
+        ("{% for i in range(30) %}{{ 'a' * 1000000 }}{% endfor %}", "30,000,000 characters"),
     ],
 )
 def test_a_broken_template_stops_only_the_chat(monkeypatch, source, message):
@@ -99,6 +107,26 @@ def test_a_broken_template_stops_only_the_chat(monkeypatch, source, message):
     assert tokenizer.stop_ids == {2}
     with pytest.raises(ModelError, match=message):
         tokenizer.encode_chat(HELLO)
+
+
+def test_a_program_may_give_a_template_its_own_functions():
+    tokenizer = with_template("{{ strftime_now('%Y') }}", "qwen2")
+    assert tokenizer.decode(tokenizer.encode_chat(HELLO, strftime_now=lambda format: "1999")) == "1999"
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_renders_beside_its_parent():
+    def is_right(name):
+        return all(template.render("{{ x }}", {"x": name * i}) == name * i for i in range(100))
+
+    assert is_right("before")
+    if not (pid := os.fork()):
+        try:
+            os._exit(not is_right("child"))
+        finally:
+            os._exit(1)
+    assert (is_right("parent"), os.waitpid(pid, 0)[1]) == (True, 0)
 
 
 def test_a_model_without_a_template_points_to_run():

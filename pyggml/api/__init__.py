@@ -1,0 +1,27 @@
+"""The APIs that clients speak, without HTTP: a request's body becomes a run, and the run's events a response's body.
+
+    reply = parse(ROUTES["/v1/chat/completions"], body).reply(Served(llm, "name"))  # checks, and queues the answers
+    text = json_text(reply.whole())                                                 # waits for them
+
+`as_api_error` gives the status and the body for whatever these raise.
+"""
+
+from pyggml.api.asks import Ask, Reply, Served, json_text, parse
+from pyggml.api.chat import ChatAsk
+from pyggml.api.completions import TextAsk
+from pyggml.api.errors import ApiError, as_api_error
+from pyggml.api.messages import CountAsk, MessagesAsk
+from pyggml.api.responses import ResponsesAsk
+from pyggml.api.tokens import DetokenizeAsk, TokenizeAsk
+
+ROUTES: dict[str, type[Ask]] = {
+    "/v1/chat/completions": ChatAsk,
+    "/v1/completions": TextAsk,
+    "/v1/responses": ResponsesAsk,
+    "/v1/messages": MessagesAsk,
+    "/v1/messages/count_tokens": CountAsk,
+    "/tokenize": TokenizeAsk,
+    "/detokenize": DetokenizeAsk,
+}
+
+__all__ = ["ROUTES", "ApiError", "Ask", "Reply", "Served", "as_api_error", "json_text", "parse"]

@@ -1,0 +1,179 @@
+"""What all routes share. A field that a route does not list is refused by name, never ignored."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from pyggml.api.errors import ApiError, unsupported
+from pyggml.api.history import History
+from pyggml.api.run import Run
+from pyggml.runtime import LLM
+
+Json = dict[str, Any]
+
+T = TypeVar("T")
+Items = Annotated[list[T], Field(fail_fast=True)]  # or pydantic describes every bad item, and holds the GIL meanwhile
+Stops = Annotated[Items[Annotated[str, Field(min_length=1, max_length=1024)]], Field(max_length=64)]
+
+
+@dataclass(frozen=True)
+class Served:
+    """A model as clients see it."""
+
+    llm: LLM
+    name: str
+    separate_reasoning: bool = False  # in a chat completion that does not ask for it
+    history: History = field(default_factory=History)
+
+
+class Reply:
+    """The response to one request. Call either `whole` or `chunks`, once."""
+
+    run: Run | None = None
+
+    def __init__(self, body: Json) -> None:
+        self._body = body
+
+    def whole(self) -> Json:
+        """The body. Its long lists are iterators, for `json_text`."""
+        return self._body
+
+    def chunks(self) -> Iterator[Json]:
+        """The objects of a streamed response."""
+        raise NotImplementedError
+
+
+class Ask(BaseModel):
+    """A request's body."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    # Fields that do not change the answer, and fields that are harmless with these values, which clients often send.
+    unused: ClassVar[frozenset[str]] = frozenset((
+        "user", "metadata", "service_tier", "safety_identifier", "store", "prediction", "verbosity",
+        "cache_prompt", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention",
+    ))  # fmt: skip
+    harmless: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    names_events: ClassVar[bool] = False  # whether a stream has `event:` lines, in place of a last [DONE]
+
+    model: str = ""  # there is only one, so any name will do
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_fields(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        known = set(cls.model_fields)
+        for alias in (info.validation_alias for info in cls.model_fields.values()):
+            known.update(map(str, alias.choices) if isinstance(alias, AliasChoices) else ())
+        for name, value in fields.items():
+            if not (name in known or name in cls.unused or value is None or value in cls.harmless.get(name, ())):
+                raise unsupported(name)
+        return cls.tidied({name: value for name, value in fields.items() if name in known and value is not None})
+
+    @classmethod
+    def tidied(cls, fields: Json) -> Json:
+        """The fields, with other spellings turned into the declared one."""
+        return fields
+
+    @property
+    def n_choices(self) -> int:
+        """How many answers are asked for."""
+        return 1
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether the client wants `chunks`."""
+        return False
+
+    def reply(self, served: Served) -> Reply:
+        """Encodes the prompts and queues them. Whatever is wrong with the request is raised here."""
+        raise NotImplementedError
+
+    @classmethod
+    def error_body(cls, error: ApiError) -> Json:
+        """The refusal in this API's form."""
+        return error.body
+
+
+class SamplingAsk(Ask):
+    """The fields of every route that generates."""
+
+    stream: bool = False
+    temperature: float | None = Field(None, ge=0)
+    top_p: float | None = Field(None, ge=0, le=1)
+    # Not in every API, but usual among other servers.
+    seed: int | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    repetition_penalty: float | None = Field(
+        None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
+    )
+    ignore_eos: bool | None = None
+
+    @property
+    def is_streamed(self) -> bool:
+        return self.stream
+
+    def sampling(self, choice: int = 0) -> Json:
+        """Keywords for `LLM.stream`. With a seed, the answers are repeatable and yet differ from each other."""
+        same = {"temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"}
+        return {name: getattr(self, name) for name in (*same, "ignore_eos")} | {
+            "top_k": 0 if self.top_k == -1 else self.top_k,  # vLLM's way to say no limit
+            "seed": None if self.seed is None or self.seed == -1 else (self.seed + choice) % 2**63,  # as in llama.cpp
+        }
+
+
+A = TypeVar("A", bound=Ask)
+
+
+def parse(kind: type[A], body: bytes | Json) -> A:
+    """The checked request."""
+    try:
+        if isinstance(body, bytes):
+            return kind.model_validate_json(body.removeprefix(b"\xef\xbb\xbf"))
+        return kind.model_validate(body)
+    except ValidationError as invalid:
+        error = invalid.errors(include_input=False)[0]
+    name = ".".join(map(str, error["loc"]))[:100]
+    raise ApiError(400, f"{name or 'the body'}: {error['msg']}", param=str(error["loc"][0]) if name else None)
+
+
+def json_text(body: Json) -> str:
+    """The body as JSON. An iterator is written as a list, item by item, so that other threads can run meanwhile."""
+    return "".join(_json_pieces(body))
+
+
+def _json_pieces(value: Any) -> Iterator[str]:
+    if isinstance(value, Iterator):
+        yield "["
+        for index, item in enumerate(value):
+            yield ", " * bool(index) + "".join(_json_pieces(item))
+        yield "]"
+    elif isinstance(value, dict) and any(isinstance(item, dict | Iterator) for item in value.values()):
+        yield "{"
+        for index, (key, item) in enumerate(value.items()):
+            yield f"{', ' * bool(index)}{json.dumps(key)}: "
+            yield from _json_pieces(item)
+        yield "}"
+    else:
+        yield json.dumps(value)
+
+
+def text_of(content: Any, kinds: tuple[str, ...], param: str) -> str:
+    """Content that is a string, or a list of parts of these kinds."""
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
+        raise ApiError(400, f"in {param}, content should be a string or a list of parts", param=param)
+    for part in content:
+        if part.get("type") not in kinds or not isinstance(part.get("text"), str):
+            raise unsupported(f"content of type {part.get('type')!r:.40}", param)
+    return "\n".join(part["text"] for part in content)

@@ -1,0 +1,77 @@
+"""/tokenize and /detokenize, in the spellings of both llama-server and vLLM."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from pydantic import Field, StrictInt
+
+from pyggml.api.asks import Ask, Items, Json, Reply, Served
+from pyggml.api.chat import openai_message
+from pyggml.api.errors import ApiError
+from pyggml.text import Tokenizer
+from pyggml.text.chat import prepare_chat
+from pyggml.text.lengths import CHUNK
+
+T = TypeVar("T")
+
+_encoder = ThreadPoolExecutor(1, "pyggml-encode")
+
+
+def one_at_a_time(work: Callable[[], T]) -> T:
+    """For text that no context limits. Encoding takes 200 bytes a character, which malloc then keeps by thread."""
+    return _encoder.submit(work).result()
+
+
+class TokenizeAsk(Ask):
+    """One of `content`, `prompt` and `messages`. BOS is added to all but `content`, unless a field says otherwise."""
+
+    content: str | None = None
+    prompt: str | None = None
+    messages: Items[Json] | None = None
+    add_special: bool | None = None
+    add_special_tokens: bool | None = None
+    parse_special: bool = True
+    with_pieces: bool = False
+    tools: Items[Json] = Field([])
+    add_generation_prompt: bool = True
+    chat_template_kwargs: Json = Field({})
+
+    def reply(self, served: Served) -> Reply:
+        if [self.content, self.prompt, self.messages].count(None) != 2:
+            raise ApiError(400, "give one of content, prompt and messages", param="content")
+        tokenizer, text = served.llm.tokenizer, self.content or self.prompt or ""
+        is_short = self.messages is None and len(text) <= CHUNK
+        ids = self._ids(tokenizer, text) if is_short else one_at_a_time(lambda: self._ids(tokenizer, text))
+        tokens = ({"id": id, "piece": _piece(tokenizer, id)} for id in ids) if self.with_pieces else ids
+        return Reply({"tokens": tokens, "count": len(ids), "max_model_len": served.llm.context.n_ctx})
+
+    def _ids(self, tokenizer: Tokenizer, text: str) -> list[int]:
+        if self.messages is not None:
+            variables = {"add_generation_prompt": self.add_generation_prompt} | self.chat_template_kwargs
+            messages = [openai_message(message) for message in self.messages]
+            return prepare_chat(tokenizer, messages, tools=self.tools, chat_template_kwargs=variables).ids
+        add = next(
+            flag for flag in (self.add_special, self.add_special_tokens, self.content is None) if flag is not None
+        )
+        return tokenizer.encode(text, add_special=add, parse_special=self.parse_special)
+
+
+class DetokenizeAsk(Ask):
+    """Control tokens are spelled out."""
+
+    tokens: Items[StrictInt]
+
+    def reply(self, served: Served) -> Reply:
+        text = served.llm.tokenizer.decode(self.tokens, special=True)
+        return Reply({"content": text, "prompt": text})
+
+
+def _piece(tokenizer: Tokenizer, id: int) -> str | list[int]:
+    """The token's text, or its bytes if they are only part of a character."""
+    try:
+        return tokenizer.piece(id).decode()
+    except UnicodeDecodeError:
+        return list(tokenizer.piece(id))

@@ -1,0 +1,81 @@
+"""Account for each request: in Prometheus's metrics, and in one line of the log that has none of its text."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable, Mapping
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from pyggml.api.run import Run
+
+RUN_KEY = "pyggml.run"  # where a route leaves its run in the ASGI scope
+
+_LOG = logging.getLogger("pyggml.server")
+_POLLED = ("/health", "/metrics")  # which are logged only for debugging
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+_COUNTS = {
+    "prompt_tokens": "Tokens of prompts, cached or not.",
+    "cached_tokens": "Tokens of prompts that were not evaluated again.",
+    "completion_tokens": "Tokens generated.",
+    "drafted_tokens": "Tokens that a draft proposed.",
+    "accepted_tokens": "Drafted tokens that were kept.",
+}
+
+
+class Metrics:
+    """`gauges` are read when they are asked for: each name has its description and a function."""
+
+    def __init__(self, gauges: Mapping[str, tuple[str, Callable[[], float]]]) -> None:
+        self.registry = registry = CollectorRegistry()
+        for name, (about, read) in gauges.items():
+            Gauge(f"pyggml_{name}", about, registry=registry).set_function(read)
+        self._counts = {name: Counter(f"pyggml_{name}", about, registry=registry) for name, about in _COUNTS.items()}
+        self._requests = Counter("pyggml_http_requests", "Requests ended.", ["route", "status"], registry=registry)
+        self._seconds = Histogram(
+            "pyggml_request_seconds", "Time to the end of a response.", ["route"], registry=registry, buckets=_SECONDS
+        )
+        self._first_token = Histogram(
+            "pyggml_time_to_first_token_seconds",
+            "Time to an answer's first piece.",
+            registry=registry,
+            buckets=_SECONDS,
+        )
+
+    def around(self, app: ASGIApp) -> ASGIApp:
+        """The application, with each of its requests accounted for."""
+
+        async def accounted(scope: Scope, receive: Receive, send: Send) -> None:
+            if scope["type"] != "http":
+                return await app(scope, receive, send)
+            started, status = time.monotonic(), 499  # as in nginx: the client left before there was a response
+
+            async def sending(message: Message) -> None:
+                nonlocal status
+                status = message.get("status", status)
+                await send(message)
+
+            try:
+                await app(scope, receive, sending)
+            finally:
+                self._record(scope, status, started)
+
+        return accounted
+
+    def _record(self, scope: Scope, status: int, started: float) -> None:
+        route, seconds = getattr(scope.get("route"), "path", "other"), time.monotonic() - started
+        self._requests.labels(route, status).inc()
+        self._seconds.labels(route).observe(seconds)
+        line = f"{scope['method']:.10} {route} {status} {seconds:.2f} s"
+        if isinstance(run := scope.get(RUN_KEY), Run):
+            totals = {name: sum(getattr(done, name) for done in list(run.done.values())) for name in _COUNTS}
+            for name, total in totals.items():
+                self._counts[name].inc(total)
+            if run.first_event_at:
+                self._first_token.observe(run.first_event_at - started)
+            line += ", {prompt_tokens} prompt tokens ({cached_tokens} cached), {completion_tokens} generated".format(
+                **totals
+            )
+        _LOG.log(logging.DEBUG if route in _POLLED else logging.INFO, "%s", line)

@@ -1,0 +1,119 @@
+"""Run programs that strangers wrote, which are chat templates and grammars, in a helper process.
+
+No inspection can tell what they will cost, and a thread cannot be stopped. A process can be given a limit on time and
+memory, shares no GIL with the answers that are under way, and may crash. The other modules here run in the helper, and
+import nothing of pyggml, so that it starts quickly.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import marshal
+import os
+import queue
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+MAX_HELPERS = 4
+MAX_MEMORY = 512 << 20
+_PATIENCE = 0.1  # seconds to wait for a busy helper before starting another
+
+
+class LimitError(Exception):
+    """The job was stopped. The message says what it needed too much of."""
+
+
+class JobError(Exception):
+    """The job raised an exception, whose class was named `kind`."""
+
+    def __init__(self, kind: str, message: str) -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
+def run(job: str, *arguments: Any, seconds: float) -> Any:
+    """The result of `run(*arguments)` in the module named `job` here. Only plain data goes in and out."""
+    order, pool = marshal.dumps((job, arguments, seconds)), _pool
+    helper = pool.take()
+    try:
+        kind, result = helper.ask(order)
+    except BaseException as error:
+        pool.discard(helper)
+        if not isinstance(error, EOFError | OSError):
+            raise
+        kind = "MemoryError"
+    else:
+        pool.discard(helper) if kind == "MemoryError" else pool.idle.put(helper)
+    if kind == "MemoryError":
+        raise LimitError(f"it is over the limit of {seconds:g} seconds or {MAX_MEMORY >> 20} MiB")
+    if kind is not None:
+        raise JobError(kind, result)
+    return result
+
+
+class _Helper:
+    def __init__(self) -> None:
+        # In a session of its own, it does not hear Ctrl-C. It ends when its input does.
+        command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("worker.py")), str(MAX_MEMORY), *sys.path]
+        self.process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True
+        )
+
+    def ask(self, order: bytes) -> tuple[str | None, Any]:
+        assert self.process.stdin and self.process.stdout  # noqa: PT018
+        marshal.dump(order, self.process.stdin)
+        self.process.stdin.flush()
+        kind, result = marshal.load(self.process.stdout)
+        return kind, result
+
+    def close(self) -> None:
+        self.process.kill()
+        with contextlib.suppress(OSError), self.process:  # which closes the pipes, and waits
+            pass
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.idle = queue.LifoQueue[_Helper]()
+        self._size = 0
+        self._lock = threading.Lock()
+
+    def take(self) -> _Helper:
+        while True:
+            with contextlib.suppress(queue.Empty):
+                helper = self.idle.get(timeout=_PATIENCE if self._size else 0)
+                if helper.process.poll() is None:
+                    return helper
+                self.discard(helper)
+            with self._lock:
+                if self._size < MAX_HELPERS:
+                    helper = _Helper()
+                    self._size += 1
+                    return helper
+
+    def discard(self, helper: _Helper) -> None:
+        with self._lock:
+            self._size -= 1
+        helper.close()
+
+
+def _start_afresh() -> None:
+    """A forked child must not talk to its parent's helpers."""
+    global _pool
+    _pool = _Pool()
+
+
+@atexit.register
+def _close_idle() -> None:
+    with contextlib.suppress(queue.Empty):
+        while True:
+            _pool.discard(_pool.idle.get_nowait())
+
+
+_pool = _Pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_afresh)

@@ -1,0 +1,73 @@
+"""Render a chat template as transformers does, in Jinja's sandbox."""
+
+import functools
+import json
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import ext, nodes, sandbox
+from jinja2.parser import Parser
+from jinja2.runtime import Context
+
+MAX_REPEAT = 1 << 20  # the length of a repeated string, and the bits of a power
+
+
+class RefusalError(Exception):
+    """The template itself objects to the messages."""
+
+
+def run(template: str, variables: dict[str, Any], max_characters: int) -> str:
+    """The text."""
+    try:
+        text = _compile(template).render({"tools": None, "documents": None, **variables})
+    except jinja2.TemplateSyntaxError as error:
+        raise SyntaxError(f"at line {error.lineno}: {error}") from None
+    if len(text) > max_characters:
+        raise OverflowError(f"it wrote {len(text):,} characters, over the limit of {max_characters:,} for this input")
+    return str(text)
+
+
+@functools.lru_cache(maxsize=16)
+def _compile(template: str) -> jinja2.Template:
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, ext.loopcontrols])
+    environment.filters["tojson"] = _to_json
+    environment.globals.update(raise_exception=_refuse, strftime_now=lambda format: datetime.now().strftime(format))
+    return environment.from_string(template)
+
+
+class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
+    """Names the two quickest ways to use up memory, which not every system lets the helper limit."""
+
+    intercepted_binops = frozenset(("*", "**"))
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        sizes = [len(x) if hasattr(x, "__len__") else abs(x) for x in (left, right)]
+        if operator == "**" and isinstance(left, int):
+            sizes[0] = left.bit_length()
+        if (operator == "**" or hasattr(left, "__len__") or hasattr(right, "__len__")) and (
+            sizes[0] * sizes[1] > MAX_REPEAT
+        ):
+            raise OverflowError(f"its {operator} would give a huge result")
+        return super().call_binop(context, operator, left, right)
+
+
+class _Generation(ext.Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes nothing in a prompt."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """Jinja's own filter escapes HTML, and sorts keys."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise RefusalError(message)

@@ -1,0 +1,177 @@
+"""Read the values in a tool call, and give them the types that its schema asks for."""
+
+from __future__ import annotations
+
+import ast
+import json
+import re
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+_SPACE = re.compile(r"\s*")
+_STRING = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'""", re.DOTALL)
+_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?")
+_BARE_KEY = re.compile(r"""[^\s"':,{}\[\]][^:,{}\[\]]*(?=:)""")
+_WORDS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
+_WORD = re.compile("|".join(_WORDS))
+_TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+_MAX_ALTERNATIVES = 256
+
+
+def read_value(text: str, at: int, quote: str = "") -> tuple[Any, int]:
+    """The value that starts at `at`, and where it ends. Raises ValueError if there is none.
+
+    Templates write JSON, Python's literals, or JSON with bare keys and a `quote` of their own that needs no escapes.
+    """
+    at = _skip_space(text, at)
+    if quote and text.startswith(quote, at):
+        end = text.index(quote, at + len(quote))
+        return text[at + len(quote) : end], end + len(quote)
+    if found := _STRING.match(text, at):
+        return _unquoted(found[0]), found.end()
+    if found := _NUMBER.match(text, at):
+        return json.loads(found[0]), found.end()
+    if found := _WORD.match(text, at):
+        return _WORDS[found[0]], found.end()
+    if (closer := {"[": "]", "{": "}"}.get(text[at : at + 1])) is None:
+        raise ValueError("no value")
+    items: list[Any] = []
+    at = _skip_space(text, at + 1)
+    while not text.startswith(closer, at):
+        item, at = read_value(text, at, quote) if closer == "]" else _read_member(text, at, quote)
+        items.append(item)
+        at = _skip_space(text, at)
+        if not text.startswith((",", closer), at):
+            raise ValueError("no comma")
+        at = _skip_space(text, at + text.startswith(",", at))
+    return items if closer == "]" else dict(items), at + 1
+
+
+def _read_member(text: str, at: int, quote: str) -> tuple[tuple[str, Any], int]:
+    if quote and not text.startswith(quote, at) and (found := _BARE_KEY.match(text, at)):
+        key, at = found[0].rstrip(), found.end()
+    else:
+        key, at = read_value(text, at, quote)
+    at = _skip_space(text, at)
+    if not isinstance(key, str) or not text.startswith(":", at):
+        raise ValueError("no key")
+    value, at = read_value(text, at + 1, quote)
+    return (key, value), at
+
+
+def _skip_space(text: str, at: int) -> int:
+    found = _SPACE.match(text, at)
+    return found.end() if found else at
+
+
+def _unquoted(literal: str) -> Any:
+    try:
+        return json.loads(literal, strict=False)
+    except ValueError:
+        try:
+            with warnings.catch_warnings(action="ignore"):  # of an unknown escape
+                return ast.literal_eval(literal)
+        except SyntaxError:
+            raise ValueError("no string") from None
+
+
+class Schema:
+    """A JSON schema, or a part of `root`, as far as the types of values go. Whatever makes no sense allows anything."""
+
+    def __init__(self, schema: Any, root: Mapping[str, Any] | None = None) -> None:
+        self.fields: Mapping[str, Any] = schema if isinstance(schema, Mapping) else {}
+        self.root = self.fields if root is None else root
+
+    def alternatives(self) -> list[Schema]:
+        """Schemas of one type at most, of which a value fits any: references are followed and unions spread."""
+        todo, done = [self.fields], list[Schema]()
+        for _ in range(_MAX_ALTERNATIVES):  # references may go round in circles
+            if not todo:
+                return done
+            fields = todo.pop(0)
+            key = next((key for key in ("anyOf", "oneOf", "type") if isinstance(fields.get(key), list)), None)
+            if isinstance(fields.get("$ref"), str):
+                todo.append(self._referred(fields["$ref"]) | _without(fields, "$ref"))
+            elif key:
+                options = [{"type": option} if key == "type" else Schema(option).fields for option in fields[key]]
+                todo += [_without(fields, key) | dict(option) for option in options[:_MAX_ALTERNATIVES]]
+            elif isinstance(parts := fields.get("allOf"), list) and len(parts) == 1:
+                todo.append(_without(fields, "allOf") | dict(Schema(parts[0]).fields))
+            else:
+                done.append(Schema(fields, self.root))
+        return [Schema({})]
+
+    @property
+    def constants(self) -> list[Any] | None:
+        """The only values allowed, if they are listed."""
+        listed = [self.fields["const"]] if "const" in self.fields else self.fields.get("enum")
+        return listed if isinstance(listed, list) else None
+
+    @property
+    def properties(self) -> dict[str, Schema]:
+        """The schemas of an object's named members."""
+        return {key: Schema(value, self.root) for key, value in Schema(self.fields.get("properties")).fields.items()}
+
+    def typed(self, value: Any, *, unquoted: bool = False) -> Any:
+        """The value as a type that the schema allows, if it can be read as one.
+
+        Some formats write every value `unquoted`, so that only the schema can tell 42 from "42".
+        """
+        alternatives = self.alternatives()
+        types = {name for option in alternatives for name in option._types()}
+        if isinstance(value, str) and (unquoted or not types & {"string", "any"}):
+            try:
+                read, end = read_value(value.strip(), 0)
+                # A grammar can hold a string to a pattern only inside JSON's quotes.
+                fits = _fits(read, types) and (not isinstance(read, str) or any(a.needs_quotes for a in alternatives))
+                value = read if fits and end == len(value.strip()) else value
+            except ValueError:
+                return value
+        if isinstance(value, float) and value.is_integer() and "integer" in types and "number" not in types:
+            return int(value)
+        if isinstance(value, int | float) and "string" in types and not _fits(value, types):
+            return json.dumps(value)
+        if isinstance(value, list):
+            items = Schema({"anyOf": [a.fields["items"] for a in alternatives if "items" in a.fields]}, self.root)
+            return [items.typed(item) for item in value]
+        if isinstance(value, dict):
+            return {key: self.member(key).typed(item) for key, item in value.items()}
+        return value
+
+    def member(self, key: str) -> Schema:
+        """The schema of an object's member."""
+        listed = [(Schema(option.fields.get("properties")).fields, option.fields) for option in self.alternatives()]
+        found = [named[key] for named, _ in listed if key in named]
+        others = [fields["additionalProperties"] for _, fields in listed if fields.get("additionalProperties")]
+        return Schema({"anyOf": found or others or [{}]}, self.root)
+
+    @property
+    def needs_quotes(self) -> bool:
+        """Whether this is a string with more rules than its length."""
+        return self.fields.get("type") == "string" and any(key in self.fields for key in ("pattern", "format", "allOf"))
+
+    def _types(self) -> set[str]:
+        if isinstance(name := self.fields.get("type"), str):
+            return {name}
+        return {_type_name(value) for value in self.constants} if self.constants else {"any"}
+
+    def _referred(self, pointer: str) -> dict[str, Any]:
+        target: Any = self.root
+        for key in pointer.split("/")[1:]:
+            target = Schema(target).fields.get(key.replace("~1", "/").replace("~0", "~"))
+        return dict(Schema(target).fields)
+
+
+def _without(fields: Mapping[str, Any], key: str) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name != key}
+
+
+def _type_name(value: Any) -> str:
+    return _TYPE_NAMES.get(type(value), "null")
+
+
+def _fits(value: Any, types: set[str]) -> bool:
+    name = _type_name(value)
+    is_whole = name == "integer" or (name == "number" and value.is_integer())
+    return bool(types & {name, "any"}) or (is_whole and bool(types & {"number", "integer"}))

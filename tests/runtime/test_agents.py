@@ -1,0 +1,213 @@
+"""Tools and reasoning through `LLM`."""
+
+import json
+from typing import Annotated, Literal
+
+import pydantic
+import pytest
+
+import pyggml as gg
+from pyggml.text import Reasoning, Text, ToolCall
+from pyggml.text.tools import read_tools
+from tests.formats.files import REFERENCE
+from tests.text.chats import ASKED, TEMPLATES, TOOLS, WEATHER, saying, tagged_checkpoint
+
+OSLO = '<use>{"name": "weather", "input": {"city": "Oslo"}}</use>'
+NOW = '<use>{"name": "now", "input": {}}</use>'
+
+
+@pytest.fixture(scope="module")
+def llm(tmp_path_factory):
+    with gg.LLM(tagged_checkpoint(tmp_path_factory.mktemp("tagged")), n_threads=1) as llm:
+        yield llm
+
+
+@pytest.fixture
+def chat(llm):
+    def chat(said, template="json in tags", messages=ASKED, **options):
+        llm.tokenizer.chat_template = TEMPLATES[template]
+        return llm.chat(messages, logits_processors=[saying(llm.tokenizer, said)], **{"max_tokens": 300} | options)
+
+    return chat
+
+
+def test_a_stream_gives_neutral_events_and_iterates_as_text(llm):
+    llm.tokenizer.chat_template = TEMPLATES["json in tags"]
+
+    def stream():
+        said = f"<think>\nHm <use> é.\n</think>\n\nLet me see.\n{OSLO}\n{NOW}"
+        return llm.stream(ASKED, tools=TOOLS, logits_processors=[saying(llm.tokenizer, said)])
+
+    *events, first, second, done = stream().events()
+    assert "".join(event.text for event in events if isinstance(event, Reasoning)) == done.reasoning == "Hm <use> é."
+    assert "".join(event.text for event in events if isinstance(event, Text)) == done.text == "Let me see."
+    assert (
+        [first, second]
+        == done.tool_calls
+        == [ToolCall(first.id, "weather", {"city": "Oslo"}), ToolCall(second.id, "now", {})]
+    )
+    assert (first.id != second.id, done.finish_reason, len(events) > 10) == (True, "tool_calls", True)
+    assert "".join(stream()) == "Let me see."
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_the_next_turn_reuses_the_prompt_and_the_call(llm, template):
+    llm.tokenizer.chat_template = TEMPLATES[template]
+    llm.forget()
+    options = {"tools": TOOLS, "reasoning_effort": "none", "max_tokens": 200, "seed": 1}
+    done = llm.chat(ASKED, tool_choice="now", reasoning_budget=0, **options)
+    messages = [*ASKED, done.message, {"role": "tool", "tool_call_id": done.tool_calls[0].id, "content": {"hour": 9}}]
+    again = llm.chat(messages, tool_choice="none", **options | {"max_tokens": 1})
+    thought = len("<think></think>")  # which these templates drop when it is empty
+    assert again.cached_tokens >= done.prompt_tokens - thought
+    assert template not in ("python", "no tools") or again.cached_tokens > done.prompt_tokens + 2
+
+
+def test_tool_choice_decides_whether_and_what_to_call(chat):
+    assert chat(OSLO, tools=TOOLS, tool_choice="none").tool_calls == []
+    assert [call.name for call in chat(OSLO, tools=TOOLS, tool_choice="now").tool_calls] == ["now"]
+    assert [call.name for call in chat(f"{OSLO}\n{NOW}", tools=TOOLS, tool_choice="required").tool_calls] == [
+        "weather",
+        "now",
+    ]
+    assert len(chat(f"{OSLO}\n{NOW}", tools=TOOLS, parallel_tool_calls=False).tool_calls) == 1
+
+
+@pytest.mark.parametrize(
+    ("template", "said"),
+    [
+        ("json in tags", 'So. <use>{"name": "weather", "input": {"city": "Oslo", "days": 0}}</use>'),
+        ("bare json, one call", '{"name": "weather", "parameters": {"city": "Oslo", "days": 0}}'),
+        ("python", "So. <|use|>[weather(city='Oslo', days=0)]<|done|>"),
+    ],
+)
+def test_a_strict_tool_is_enforced_once_a_call_begins(chat, template, said):
+    strict = [{"name": "weather", "parameters": WEATHER, "strict": True}]
+    assert chat(said, template, tools=TOOLS).tool_calls[0].arguments["days"] == 0
+    assert chat(said, template, tools=strict).tool_calls[0].arguments["days"] in range(1, 10)
+    assert chat("No need.", template, tools=strict).text == "No need."
+
+
+def test_a_call_that_runs_out_of_tokens_is_text(chat):
+    done = chat(OSLO, tools=TOOLS, max_tokens=12)
+    assert (done.tool_calls, done.finish_reason, OSLO.startswith(done.text), len(done.text) >= 12) == (
+        [],
+        "length",
+        True,
+        True,
+    )
+
+
+def test_a_thought_stays_inline_unless_the_request_asks(chat):
+    said = "<think>Hm.</think> Yes."
+    assert (chat(said).text, chat(said).reasoning) == (said, None)
+    for options in ({"tools": TOOLS}, {"reasoning_effort": "low"}, {"separate_reasoning": True}):
+        done = chat(said, **options)
+        assert done.message == {"role": "assistant", "content": "Yes.", "reasoning_content": "Hm."}
+        assert 0 < done.reasoning_tokens < done.completion_tokens
+
+
+def test_a_thought_that_the_prompt_opens_or_a_channel_holds_is_separated(chat):
+    done = chat("Hm.</think>Yes.", "xml, always thinking", reasoning_effort="high")
+    assert (done.reasoning, done.text) == ("Hm.", "Yes.")
+    assert chat("Yes.", "xml, always thinking", reasoning_effort="none").text == "Yes."
+    done = chat("<|channel|>analysis<|message|>Hm.<|over|><|from|>ai<|channel|>final<|message|>Yes.", "channels")
+    assert (done.reasoning, done.text) == ("Hm.", "Yes.")
+
+
+def test_a_schema_and_stop_strings_bind_only_the_answer(chat):
+    done = chat('<think>No {.</think>\n"b"', json_schema={"enum": ["a", "b"]}, reasoning_effort="low", stop="No")
+    assert (done.reasoning, done.text) == ("No {.", '"b"')
+    done = chat("Hm.", "xml, always thinking", grammar='root ::= "yes" | "no"', reasoning_effort="low")
+    assert (done.reasoning, done.text in ("yes", "no")) == ("Hm.", True)
+
+
+def test_a_thought_ends_when_its_budget_is_spent(chat):
+    done = chat("X" * 100, "xml, always thinking", reasoning_budget=5)
+    assert (done.reasoning, set(done.text)) == ("X" * 5, {"X"})
+
+
+def test_effort_and_keywords_reach_the_template(llm):
+    llm.tokenizer.chat_template = "{{ reasoning_effort }} {{ enable_thinking }} {{ colour }}"
+    prompt = llm.encode(ASKED, reasoning_effort="low", chat_template_kwargs={"colour": "</s>"})
+    assert llm.tokenizer.decode(prompt.ids) == "low True </s>"
+
+
+def test_a_final_message_can_be_continued(llm, chat):
+    begun = [*ASKED, {"role": "assistant", "content": "It will "}]
+    assert chat(" rain", messages=begun, continue_final_message=True, separate_reasoning=True).text == " rain"
+    assert llm.tokenizer.decode(llm.encode(begun, continue_final_message=True).ids).endswith("Rain?assistant:It will ")
+    assert llm.tokenizer.decode(llm.encode(begun).ids).endswith("It will assistant:")
+
+
+def test_a_function_describes_itself():
+    def book(title: str, model_config: Literal["a", "b"], n: Annotated[int, pydantic.Field(ge=1)] = 2):
+        """Books a room.
+
+        Args:
+            title: Whose it is,
+                in full.
+        """
+
+    assert read_tools([book])["book"].spec["function"] == {
+        "name": "book",
+        "description": "Books a room.",
+        "parameters": {
+            "type": "object",
+            "required": ["title", "model_config"],
+            "properties": {
+                "title": {"type": "string", "description": "Whose it is, in full."},
+                "model_config": {"type": "string", "enum": ["a", "b"]},
+                "n": {"type": "integer", "minimum": 1, "default": 2},
+            },
+        },
+    }
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tools": TOOLS, "tool_choice": "wither"}, "not among the tools"),
+        ({"tool_choice": "required"}, "no tools"),
+        ({"tools": TOOLS * 2}, "two tools are named"),
+        ({"tools": [{"type": "web_search"}]}, "web_search"),
+        ({"tools": [{"name": "a b"}]}, "needs a name"),
+        (
+            {"tools": [{"name": "f", "parameters": {"properties": {"a": {"type": "colour"}}}}], "tool_choice": "f"},
+            "colour",
+        ),
+        ({"continue_final_message": True}, "role assistant"),
+        ({"grammar": "root ::= missing"}, "missing"),
+        ({"reasoning_budget": -1}, "reasoning_budget"),
+    ],
+)
+def test_bad_options_are_explained(chat, options, message):
+    with pytest.raises(ValueError, match=message):
+        chat("", **options)
+
+
+@pytest.mark.parametrize(
+    ("stop", "text"), [("<|from|>", "aXb"), ("b<|from|>c", "aX"), ("<|from|>d", "aXbc"), (["|", "<|from|>d"], "aXbc")]
+)
+@pytest.mark.parametrize("separate", [False, True])
+def test_a_stop_string_may_be_or_hold_a_control_token(chat, stop, text, separate):
+    assert chat("aXb<|from|>c", stop=stop, separate_reasoning=separate).text == text
+
+
+def test_an_error_in_a_batch_names_its_prompt(llm):
+    def failing(tokens, logits):
+        if len(tokens) == 2:
+            raise ValueError("no")
+
+    with pytest.raises(gg.ShapeError, match="prompt 2: the prompt is empty"):
+        llm.generate_batch(["a", "b", ""])
+    with pytest.raises(ValueError, match="prompt 1: no"):
+        llm.generate_batch([[5], [5, 6]], max_tokens=1, logits_processors=[failing])
+
+
+def test_plain_generation_does_not_render_the_template(monkeypatch):
+    monkeypatch.setattr("pyggml.text.chat_format.render", lambda *arguments: pytest.fail("it was rendered"))
+    with gg.LLM(REFERENCE / "qwen2", n_threads=1) as llm:
+        llm.tokenizer.chat_template = TEMPLATES["no tools"]
+        assert json.loads(llm.generate("a", json_schema={"type": "boolean"}).text) in (True, False)
+        assert llm.beam_search("a", n_beams=2, max_tokens=2)
