@@ -13,8 +13,9 @@ from typer import Argument, Exit
 
 import pyggml as gg
 from pyggml.cli.command import EXPECTED, report
-from pyggml.cli.options import ChatTemplate, ModelOptions, Sampling, System
-from pyggml.cli.terminal import figures, note, show
+from pyggml.cli.options import ChatTemplate, Drafts, ModelOptions, Sampling, System
+from pyggml.cli.terminal import figures, note, show, show_dimmed
+from pyggml.text import Reasoning, Text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NOTE_VERSION = 1  # of the conversation that /save keeps beside the cache
@@ -33,6 +34,7 @@ _COMMAND = re.compile(r"/([a-z?]+)(?:\s+(.*))?", re.DOTALL | re.IGNORECASE)
 
 def chat(
     options: ModelOptions,
+    drafts: Drafts,
     sampling: Sampling,
     source: Annotated[
         str, Argument(metavar="[MODEL]", help="A GGUF file, a checkpoint folder or a hub id.")
@@ -42,7 +44,7 @@ def chat(
 ) -> None:
     """Talk with a model. From a pipe, each line is one message."""
     failed = False
-    with gg.LLM(options.load(source, chat_template), **options.context) as llm:
+    with gg.LLM(options.load(source, chat_template), draft=drafts.draft, **options.context) as llm:
         conversation = Conversation(llm, sampling.keywords, system or "")
         note(f"{llm.model.name}, with a context of {llm.context.n_ctx:,} tokens. /help lists the commands.")
         for line in _lines():
@@ -104,16 +106,24 @@ class Conversation:
         self.system = text
 
     def answer(self, text: str) -> None:
-        """Streams the answer. After Ctrl-C, what was said so far stays in the conversation."""
+        """Streams the answer, with its thought dimmed on a terminal. After Ctrl-C, what was said so far is kept."""
         turns = self._fitted([*self.turns, {"role": "user", "content": text}])
-        stream = self.llm.stream(_with_system(self.system, turns), **self.sampling)
+        stream = self.llm.stream(
+            _with_system(self.system, turns), separate_reasoning=sys.stdout.isatty(), **self.sampling
+        )
         if dropped := (len(self.turns) + 1 - len(turns)) // 2:
             note(f"[the context is full: dropped the oldest {f'{dropped} turns' if dropped > 1 else 'turn'}]")
         pieces: list[str] = []
+        gap = ""  # between a thought and the text
         try:
-            for piece in stream:
-                pieces.append(piece)
-                show(piece)
+            for event in stream.events():
+                if isinstance(event, Reasoning):
+                    show_dimmed(event.text)
+                    gap = "\n\n"
+                elif isinstance(event, Text):
+                    pieces.append(event.text)
+                    show(gap * sys.stdout.isatty() + event.text)
+                    gap = ""
         finally:
             stream.close()
             if pieces or (stream.completion and stream.completion.finish_reason != "cancelled"):

@@ -34,11 +34,12 @@ class ModelOptions:
     flash_attn: Annotated[Literal["on", "off"], Option("-fa", "--flash-attn", help="Flash attention.")] = "on"
     swa_full: Annotated[bool, Option("--swa-full", help="Keep every cell of window layers.")] = False
     no_repack: Annotated[bool, Option("--no-repack", help="Run from the mapped file: slower, in less memory.")] = False
+    lora: Annotated[str | None, Option("--lora", help="An adapter: a PEFT folder, a hub id or a GGUF file.")] = None
 
     def load(self, source: str, chat_template: str | None = None) -> gg.Model:
         """The model, with the template if one is given."""
         template = chat_template and _template(chat_template)
-        model = gg.load(source, quantize=self.quantize, repack=not self.no_repack)
+        model = gg.load(source, quantize=self.quantize, repack=False if self.no_repack else None, lora=self.lora)
         if template:
             model.tokenizer.chat_template = template
         return model
@@ -50,6 +51,25 @@ class ModelOptions:
         return {name: value for name in names if (value := getattr(self, name))} | {
             "flash_attn": self.flash_attn == "on"
         }
+
+
+@dataclass(frozen=True)
+class Drafts:
+    """How to guess tokens ahead. By default they are looked up in the text so far."""
+
+    model_draft: Annotated[
+        str | None, Option("-md", "--model-draft", help="A smaller model, with the same vocabulary, to guess ahead.")
+    ] = None
+    no_draft: Annotated[bool, Option("--no-draft", help="Guess no tokens ahead.")] = False
+
+    def __post_init__(self) -> None:
+        if self.model_draft is not None and self.no_draft:
+            raise ValueError("give -md or --no-draft, not both")
+
+    @property
+    def draft(self) -> bool | str:
+        """The keyword for `LLM`."""
+        return not self.no_draft if self.model_draft is None else self.model_draft
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,14 @@ from typing import Annotated
 from typer import Option
 
 import pyggml as gg
-from pyggml.cli.options import ChatTemplate, ModelOptions, Sampling, Source, System
+from pyggml.cli.options import ChatTemplate, Drafts, ModelOptions, Sampling, Source, System
 from pyggml.cli.terminal import figures, note, read_input, show
 
 
 def run(
     source: Source,
     options: ModelOptions,
+    drafts: Drafts,
     sampling: Sampling,
     prompt: Annotated[str | None, Option("-p", "--prompt", help="The text to continue; by default, stdin.")] = None,
     file: Annotated[Path | None, Option("-f", "--file", help="Read the prompt from this file.")] = None,
@@ -38,7 +39,7 @@ def run(
     except (ValueError, RecursionError) as error:
         raise ValueError(f"--json-schema is not valid JSON: {error}") from None
 
-    with gg.LLM(options.load(source, chat_template), **options.context) as llm:
+    with gg.LLM(options.load(source, chat_template), draft=drafts.draft, **options.context) as llm:
         is_chat = as_chat or system or chat_template
         stream = llm.stream(messages if is_chat else text, json_schema=schema, **sampling.keywords)
         for piece in stream:

@@ -2,30 +2,38 @@
 
 from __future__ import annotations
 
+import contextlib
 import socket
 from importlib.util import find_spec
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Option
 
 import pyggml as gg
-from pyggml.cli.options import ChatTemplate, ModelOptions, Source
+from pyggml.cli.options import ChatTemplate, Drafts, ModelOptions, Source
 from pyggml.cli.terminal import note
+from pyggml.text import constraint
 
 
 def serve(
     source: Source,
     options: ModelOptions,
+    drafts: Drafts,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8080,
     api_key: Annotated[str | None, Option(envvar="PYGGML_API_KEY", help="Clients must send this key.")] = None,
     alias: Annotated[str | None, Option("-a", "--alias", help="The model's name in answers.")] = None,
     parallel: Annotated[int, Option("-np", "--parallel", min=1, help="Sequences that keep a whole window.")] = 8,
     max_queue: Annotated[int, Option(min=1, help="Answers running or waiting, before a 429.")] = 128,
+    cors_origins: Annotated[str, Option(help="Origins whose pages may call, with commas; * is all.")] = "",
+    reasoning_format: Annotated[
+        Literal["none", "deepseek", "auto"],
+        Option(help="With deepseek or auto, every chat completion has its thought in reasoning_content."),
+    ] = "none",
     chat_template: ChatTemplate = None,
 ) -> None:
-    """Serve a model over the OpenAI API."""
-    if not (find_spec("fastapi") and find_spec("uvicorn")):
+    """Serve a model over the APIs of OpenAI and Anthropic."""
+    if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
         raise gg.Error("serving needs the server extra: pip install 'pyggml[server]'")
     if api_key == "":
         raise ValueError("--api-key is empty; give a key, or leave the option out")
@@ -37,9 +45,21 @@ def serve(
     except OSError as error:
         reason = str(error.strerror).partition(" (")[0]
         raise gg.Error(f"cannot listen on {host}:{port}: {reason}; choose another --host or --port") from error
-    with listener, gg.LLM(options.load(source, chat_template), n_seq_max=parallel, **options.context) as llm:
+    with (
+        listener,
+        gg.LLM(options.load(source, chat_template), n_seq_max=parallel, draft=drafts.draft, **options.context) as llm,
+    ):
         llm.generate("Hello", max_tokens=2)  # compiles and packs now, so that the first client does not wait
         llm.forget()
-        service = Service(llm, name=alias or llm.model.name, api_key=api_key, max_queue=max_queue)
+        with contextlib.suppress(gg.Error):  # this holds the GIL for long, so no stream should be waiting
+            constraint.engine(llm.tokenizer)
+        service = Service(
+            llm,
+            name=alias or llm.model.name,
+            api_key=api_key,
+            max_queue=max_queue,
+            separate_reasoning=reasoning_format != "none",
+            cors_origins=[origin.rstrip("/") for origin in cors_origins.replace(",", " ").split()],
+        )
         url = f"http://{f'[{host}]' if is_v6 else host}:{listener.getsockname()[1]}/v1"
         run_server(service, listener, lambda: note(f"serving {service.name} at {url}"))

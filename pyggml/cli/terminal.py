@@ -23,6 +23,13 @@ def show(text: str, file: TextIO | None = None) -> None:
     file.flush()
 
 
+def show_dimmed(text: str) -> None:
+    """As `show`, but faint, and only on a terminal."""
+    if sys.stdout.isatty():
+        sys.stdout.write("\x1b[2m" + text.replace("\r", "").translate(_CONTROLS) + "\x1b[22m")
+        sys.stdout.flush()
+
+
 def note(text: str) -> None:
     """A line on stderr."""
     show(text + "\n", sys.stderr)
@@ -58,6 +65,8 @@ def figures(done: Completion, n_ctx: int) -> str:
     parts.append(f"answer: {done.completion_tokens} tokens")
     if done.completion_tokens > 1 and done.generation_seconds:  # the first token comes with the prompt
         parts[-1] += f" at {(done.completion_tokens - 1) / done.generation_seconds:.1f} tokens/s"
+    if done.drafted_tokens:
+        parts.append(f"drafts: {done.accepted_tokens} of {done.drafted_tokens} tokens kept")
     if done.finish_reason == "length" and done.prompt_tokens + done.completion_tokens >= n_ctx:
         parts.append("stopped by the full context; -c makes it larger")
     return f"[{'; '.join(parts)}]"

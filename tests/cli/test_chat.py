@@ -1,4 +1,5 @@
 import re
+import sys
 
 import pytest
 
@@ -6,6 +7,7 @@ import pyggml as gg
 from pyggml.cli import chat
 from pyggml.cli.options import Sampling
 from tests.formats.files import REFERENCE
+from tests.text.chats import saying
 
 TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}a:"
 
@@ -46,6 +48,21 @@ def test_commands_change_the_conversation_and_paths_are_messages():
         assert conversation.handle(line)
     assert conversation.system == "Be kind."
     assert [turn["content"] for turn in conversation.turns[::2]] == ["/usr/bin is what?", "/help"]
+
+
+def test_a_thought_is_dimmed_on_a_terminal_and_inline_in_a_pipe(capsys, monkeypatch):
+    def answer():
+        conversation = start()
+        conversation.sampling = {
+            "max_tokens": 99,
+            "logits_processors": [saying(conversation.llm.tokenizer, "<think>X\x1b</think>Yes")],
+        }
+        conversation.handle("one")
+        return capsys.readouterr().out
+
+    assert answer() == "<think>X\x1b</think>Yes\n"
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert answer() == "\x1b[2mX\x1b[22m\x1b[2m\\x1b\x1b[22m\n\nYes\n"
 
 
 def test_ctrl_c_keeps_the_conversation_and_the_answer_so_far(monkeypatch):

@@ -88,3 +88,18 @@ def test_a_terminal_is_never_sent_control_characters(capsys, monkeypatch):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     terminal.show("\x1b[2J[bold]\r\n\x9b")
     assert capsys.readouterr().out == "\\x1b[2J[bold]\n\\x9b"
+
+
+def test_an_adapter_changes_the_text_as_it_does_in_python(cli):
+    adapter = next(REFERENCE.parent.glob("*/lora-llama"))
+    with gg.LLM(MODEL, lora=adapter) as llm:
+        want = llm.generate("one", temperature=0, max_tokens=12).text
+    command = ["run", MODEL, "-p", "one", *GREEDY]
+    assert cli(*command, "--lora", adapter).stdout == want != cli(*command).stdout
+
+
+def test_drafts_change_the_figures_and_not_the_text(cli):
+    command = ["run", REFERENCE / "qwen2", "-p", "one two one two one", "-n", 40, "--temp", 0]
+    plain, drafted = cli(*command, "--no-draft"), cli(*command, "-md", REFERENCE / "qwen2")
+    assert (drafted.stdout, "drafts" in drafted.stderr, "drafts" in plain.stderr) == (plain.stdout, True, False)
+    assert "not both" in cli(*command, "--no-draft", "-md", "x", status=1).stderr
