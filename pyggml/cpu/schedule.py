@@ -17,12 +17,12 @@ MAX_OVERTAKE = 8
 
 
 @functools.cache
-def tensor_fields(declaration: type) -> list[tuple[int, bool]]:
-    """The index of each tensor among a kernel's arguments, and whether the kernel writes to it."""
-    fields = enumerate(typing.get_type_hints(declaration, include_extras=True).values())
-    tensors = [(index, kind == Written) for index, kind in fields if kind in (Tensor, Written)]
-    assert any(writes for _, writes in tensors), f"{declaration.__name__} declares no field as Written"
-    return tensors
+def tensor_fields(declaration: type) -> tuple[list[int], list[int]]:
+    """The indices of the tensors among a kernel's arguments, and of those among them that it writes."""
+    kinds = list(typing.get_type_hints(declaration, include_extras=True).values())
+    assert Written in kinds, f"{declaration.__name__} declares no field as Written"
+    tensors = [index for index, kind in enumerate(kinds) if kind in (Tensor, Written)]
+    return tensors, [index for index in tensors if kinds[index] == Written]
 
 
 def levels_of(plan: Plan) -> list[list[KernelStep]]:
@@ -32,11 +32,17 @@ def levels_of(plan: Plan) -> list[list[KernelStep]]:
     touched: dict[Tensor, int] = {}  # and after its reads too
     floors = [0] * MAX_OVERTAKE
     for step in plan.steps:
-        regions = [(plan.region(step.arguments[i]), writes) for i, writes in tensor_fields(type(step.arguments))]
-        level = max(floors[-MAX_OVERTAKE], *[(touched if writes else written).get(r, 0) for r, writes in regions])
-        for region, writes in regions:
-            if writes:
-                written[region] = level + 1
+        arguments, level = step.arguments, floors[-MAX_OVERTAKE]
+        tensors, writes = tensor_fields(type(arguments))
+        regions = {index: plan.region(arguments[index]) for index in tensors}
+        for region in regions.values():
+            if region in written and written[region] > level:
+                level = written[region]
+        for index in writes:
+            level = max(level, touched.get(regions[index], 0))
+        for index in writes:
+            written[regions[index]] = level + 1
+        for region in regions.values():
             if touched.get(region, 0) <= level:
                 touched[region] = level + 1
         if level == len(levels):
@@ -59,8 +65,9 @@ def lay_out(levels: list[list[KernelStep]], outputs: Iterable[Tensor]) -> tuple[
     last_use: dict[Tensor, int] = {}
     for index, level in enumerate(levels):
         for step in level:
-            for field, _ in tensor_fields(type(step.arguments)):
-                base = step.arguments[field].base or step.arguments[field]
+            arguments = step.arguments
+            for field in tensor_fields(type(arguments))[0]:
+                base = arguments[field].base or arguments[field]
                 if base.storage is None:
                     first_use.setdefault(base, index)
                     last_use[base] = index

@@ -30,6 +30,8 @@ __all__ = ["MAX_THREADS", "Arena", "Graph", "default_threads", "is_in_a_graph"]
 MAX_THREADS = 1024
 
 _alive: weakref.WeakValueDictionary[int, Graph] = weakref.WeakValueDictionary()
+_graphs_with: weakref.WeakKeyDictionary[Tensor, weakref.WeakSet[Graph]] = weakref.WeakKeyDictionary()
+_TAKE_SINKS = ("soft_max", "flash_attn_ext")  # the only nodes that can change once they are made
 
 
 def _free_abandoned_graphs() -> None:
@@ -50,8 +52,8 @@ def _compiler() -> Callable[..., Program]:
 
 
 def is_in_a_graph(tensor: Tensor) -> bool:
-    """Whether a graph that still exists has this node."""
-    return any((graph := reference()) and tensor in graph._seen for reference in _alive.valuerefs())
+    """Whether a graph that still exists has this node, which is of an op that can take sinks."""
+    return bool(_graphs_with.get(tensor))
 
 
 class Graph:
@@ -73,7 +75,11 @@ class Graph:
         """Adds outputs, and whatever they need that the graph lacks, after the nodes that it has."""
         check_types("Graph", TYPES, *outputs)
         with self._lock:
-            self.nodes += depth_first(outputs, self._seen)
+            new = depth_first(outputs, self._seen)
+            for node in new:
+                if node.op in _TAKE_SINKS:
+                    _graphs_with.setdefault(node, weakref.WeakSet()).add(self)
+            self.nodes += new
             self.outputs += outputs
             self._outputs.update(outputs)
             self._program = self._last_run = None

@@ -56,7 +56,7 @@ class Unit(CodeLibrary):  # type: ignore[misc]
 
 
 class _Pipeline(compiler.CompilerBase):  # type: ignore[misc]
-    """Numba's passes, without those for arrays, closures and exceptions."""
+    """Numba's passes, without those for arrays, closures, exceptions and reference counts."""
 
     def define_pipelines(self) -> list[PassManager]:
         passes = PassManager("kernel")
@@ -70,7 +70,6 @@ class _Pipeline(compiler.CompilerBase):  # type: ignore[misc]
             untyped_passes.DeadBranchPrune,
             typed_passes.NopythonTypeInference,
             typed_passes.PreLowerStripPhis,
-            typed_passes.IRLegalization,
             typed_passes.NativeLowering,
             typed_passes.NoPythonBackend,
         ):
