@@ -11,6 +11,7 @@ from pyggml.cpu.kernels import (
     copies,
     custom,
     elementwise,
+    encoders,
     matmul,
     ranking,
     recurrent,
@@ -30,6 +31,7 @@ _ARITHMETIC: dict[str, Lowering] = {**elementwise.OPS, **rows.OPS, **rope.OPS, *
 _LOWERINGS: dict[str, Lowering] = {
     **_ARITHMETIC,
     **copies.OPS,
+    **encoders.OPS,
     **ranking.OPS,
     **matmul.OPS,
     **attention.OPS,

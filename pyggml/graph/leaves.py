@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from pyggml.errors import ShapeError
 from pyggml.graph.storage import Bytes, Storage, allocate
 from pyggml.graph.tensor import Tensor, in_range, raw_tensor, sizes
-from pyggml.graph.types import BF16, ENCODABLE, F16, F32, I32, I64, Type, as_type
+from pyggml.graph.types import BF16, F16, F32, I32, I64, WRITABLE, Type, as_type
 
 _ARRAY_TYPES = {type.dtype: type for type in (F32, F16, I32, I64)}
 
@@ -100,8 +100,11 @@ def constant(
 
 
 def quantize(array: ArrayLike, type: Type | str, *, name: str = "") -> Tensor:
-    """A read-only leaf with the array's values in Q8_0, Q4_0, F16, BF16 or F32; `ne` is its shape reversed."""
-    converted = tensor(floats(array)).cast(as_type(type, ENCODABLE))
+    """A read-only leaf with the array's values in another type; `ne` is its shape reversed.
+
+    It makes the float types, Q4_0 to Q8_0, Q2_K to Q6_K, IQ4_NL and IQ4_XS.
+    """
+    converted = tensor(floats(array)).cast(as_type(type, WRITABLE))
     memory = converted.raw().reshape(-1)
     return constant(converted.type, converted.ne, lambda: memory, name=name)
 

@@ -121,7 +121,7 @@ class Tensor(_Fields):
 
     def raw(self) -> Bytes:
         """Evaluates, and gives the stored bytes, one row of them for each row of values."""
-        values = ops.cont(self)
+        values = self if self.op == "cast" else ops.cont(self)
         result = graph.Graph(values).compute().memory(values)
         return result.reshape(*self.shape[:-1], values.nb[1]).copy()
 

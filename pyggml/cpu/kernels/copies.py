@@ -199,7 +199,6 @@ def _arange(plan: Plan, node: Tensor) -> None:
 
 
 OPS = {
-    "cast": lambda plan, node: copy(plan, node.src[0], node),
     "cont": lambda plan, node: copy(plan, node.src[0], node),
     "repeat": lambda plan, node: copy(plan, repeated(plan, node.src[0], node.ne), node),
     "cpy": _cpy,

@@ -9,7 +9,7 @@ import numpy as np
 
 from pyggml.errors import ShapeError
 from pyggml.graph.tensor import Four, Tensor, check_types, check_writable, mismatch, raw_tensor, repeats, sizes
-from pyggml.graph.types import ENCODABLE, F32, FLOATS, INTEGERS, TYPES, Type, as_type
+from pyggml.graph.types import ENCODABLE, F32, FLOATS, INTEGERS, TYPES, WRITABLE, Type, as_type
 
 WRITE_OPS = frozenset({"cpy", "set_rows"})  # their result is a view of the tensor that they write into
 
@@ -17,8 +17,10 @@ _NUMBERS = FLOATS + INTEGERS
 
 
 def _check_conversion(op: str, a: Tensor, type: Type) -> None:
-    if type is not a.type and type not in ENCODABLE and type not in INTEGERS:
-        raise mismatch(op, f"{type} can only be read; values convert to {', '.join(map(str, ENCODABLE))}", a)
+    allowed = WRITABLE if op == "cast" else ENCODABLE
+    if type is not a.type and type not in allowed and type not in INTEGERS:
+        problem = "is made only by cast" if type in WRITABLE else "can only be read"
+        raise mismatch(op, f"{type} {problem}; {op} converts to {', '.join(map(str, allowed))}", a)
 
 
 def cast(a: Tensor, type: Type | str) -> Tensor:
