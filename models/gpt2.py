@@ -17,7 +17,7 @@ class Gpt2(nn.Transformer):
         self.position_embd = weights.tensor("position_embd.weight", self.n_embd, self.max_positions)
 
     def block(self, weights: nn.Weights, index: int) -> nn.Block:
-        ffn = nn.MLP(weights, self.n_embd, weights.size("feed_forward_length"))
+        ffn = nn.MLP(weights, self.n_embd, weights.ne("ffn_up.weight")[1])  # llama.cpp's files always state 4 * n_embd
         return nn.Block(weights, index, nn.SelfAttention(weights, index, rope=None), ffn, norm=nn.LayerNorm)
 
     def final_norm(self, weights: nn.Weights) -> nn.LayerNorm:

@@ -6,12 +6,13 @@ The adapter joins the model's own tensors. For a weight W `[n_in, n_out]` it has
 
 from __future__ import annotations
 
+import hashlib
 import math
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,53 +23,76 @@ from pyggml.formats.checkpoint import Checkpoint
 from pyggml.formats.checkpoint_names import EXPERT
 from pyggml.formats.gguf_reader import read_gguf
 from pyggml.formats.locate import Source, locate_adapter
+from pyggml.formats.peft_config import PeftConfig
 from pyggml.formats.safetensors_reader import read_safetensors
 from pyggml.formats.settings import Settings
-from pyggml.formats.stored import ModelFiles, StoredTensor
-from pyggml.graph.types import F16, F32
+from pyggml.formats.stored import Bytes, ModelFiles, StoredTensor, as_bytes
+from pyggml.graph import leaves, ops
+from pyggml.graph.types import F16, F32, FLOATS
 
 Floats = NDArray[np.float32]
 Pairs = dict[str, tuple[Floats, Floats]]  # by the weight's name: A (..., r, n_in), and B (..., n_out, r) with the scale
 Whole = dict[str, StoredTensor]  # weights that were trained whole
 
+_PIECE = 1 << 21  # the values merged at a time
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<embedding>embedding_)?(?P<side>[AB])(?:\.default)?(?:\.weight)?")
-_NOT_IMPLEMENTED = re.compile(
-    r"use_(?!rslora$).*|(arrow|kasa|monteclora|velora)_config|lora_bias|alora_invocation_tokens|layer_replication"
-    r"|trainable_token_indices|target_parameters"
-)
 
 
-def with_adapter(files: ModelFiles, source: Source) -> ModelFiles:
-    """The model with the adapter's weights beside its own."""
+def with_adapter(
+    files: ModelFiles, source: Source, convert: Callable[[ModelFiles], ModelFiles] | None = None
+) -> ModelFiles:
+    """The model with the adapter's weights beside its own. Those that `convert` will quantize are merged before it."""
     path = locate_adapter(source)
     pairs, whole = _read_peft(path, files) if path.is_dir() else _read_gguf(path, files)
     if not pairs:
         raise ModelError(f"{path} holds no LoRA weights for a text model")
-    tensors = dict(files.tensors)
+    tensors, digest = dict(files.tensors), hashlib.sha256()
     for name, tensor in whole.items():
         base = tensors.get("token_embd.weight" if name == "output.weight" and name not in tensors else name)
         if base is None or base.ne != tensor.ne:
             has = f"has {list(base.ne)}" if base else "lacks it"
             raise ModelError(f"{path} does not fit {files.name}: it replaces {name} {list(tensor.ne)}; the model {has}")
         tensors[name] = tensor
+        digest.update(tensor.read().data)
 
-    # The factors are read at every step, so they are no more precise than a model needs.
-    type = F32 if all(tensor.type is F32 for tensor in files.tensors.values()) else F16
-    for name, (a, b) in pairs.items():
-        if not (np.all(np.abs(a) < 65504) and np.all(np.abs(b) < 65504)):
+    # The factors may be read at every step, so they are no more precise than a model needs.
+    type, apart = F32 if all(tensor.type is F32 for tensor in files.tensors.values()) else F16, {}
+    for name, pair in sorted(pairs.items()):
+        if not all(np.all(np.abs(factor) < 65504) for factor in pair):
             raise ModelError(f"{path} is damaged: its weights for {name} are not finite, or are huge")
-        factors = StoredTensor.of(a, type), StoredTensor.of(b, type)
+        a, b = (StoredTensor.of(factor, type) for factor in pair)
+        digest.update(name.encode() + a.read().tobytes() + b.read().tobytes())
         # An upgrade may have cut the base's weight up. It then does the same to the change.
-        change = {name: StoredTensor.product(*factors)}
-        parts = change if name in tensors else families.upgraded(replace(files, tensors=change)).tensors
-        if name in parts:
-            tensors[f"{name}.lora_a"], tensors[f"{name}.lora_b"] = factors
+        base, change = tensors.get(name), {name: StoredTensor.product(a, b)}
+        parts = change if base else families.upgraded(replace(files, tensors=change)).tensors
+        if convert and base and name.startswith("blk.") and base.type in FLOATS and base.ne == change[name].ne:
+            tensors[name] = merged(base, a, b)
+        elif name in parts:
+            apart |= {f"{name}.lora_a": a, f"{name}.lora_b": b}
         elif all(part in tensors and tensors[part].ne == delta.ne for part, delta in parts.items()):
             tensors |= {part: tensors[part].plus(delta) for part, delta in parts.items()}
         else:
             raise ModelError(f"{path} does not fit {files.name}, which has no {name} of its sizes")
-    adapted = frozenset(name for name, tensor in tensors.items() if files.tensors.get(name) is not tensor)
-    return replace(files, tensors=tensors, adapted=adapted)
+    # A saved state knows weights only by samples, and two steps of one training run may differ little.
+    files = files.changed({"adapter_digest": digest.hexdigest()}, tensors)
+    files = convert(files) if convert else files
+    return replace(files, tensors=files.tensors | apart)
+
+
+def merged(base: StoredTensor, a: StoredTensor, b: StoredTensor) -> StoredTensor:
+    """The weight with an adapter's change in it: F32 if it was, or else F16, since fewer bits would lose the change."""
+    type, (*inner, n) = F32 if base.type is F32 else F16, base.ne
+
+    def read() -> Bytes:
+        rows, left, right = base.read().reshape(n, -1), a.transposed().floats(), b.floats()
+        result, step = np.empty(base.ne[::-1], type.dtype), max(1, _PIECE // math.prod(inner))
+        for piece in (slice(start, start + step) for start in range(0, n, step)):
+            old = leaves.constant(base.type, (*inner, len(rows[piece])), rows[piece].ravel, repack=False)
+            change = ops.mul_mat(leaves.tensor(left[piece] if left.ndim == 3 else left), leaves.tensor(right[piece]))
+            result[piece] = (change + old.cast(F32)).cast(type).numpy()
+        return as_bytes(result)
+
+    return StoredTensor(type, base.ne, read)
 
 
 def _checked(name: str, a: Floats | None, b: Floats | None, origin: object) -> tuple[Floats, Floats]:
@@ -109,7 +133,7 @@ def _read_gguf(path: Path, base: ModelFiles) -> tuple[Pairs, Whole]:
 
 
 def _read_peft(folder: Path, base: ModelFiles) -> tuple[Pairs, Whole]:
-    config, translation = _PeftConfig(Settings.read(folder / "adapter_config.json")), families.translation_of(base)
+    config, translation = PeftConfig(Settings.read(folder / "adapter_config.json")), families.translation_of(base)
     path = folder / "adapter_model.safetensors"
     if not path.exists() and (folder / "adapter_model.bin").exists():
         raise ModelError(f"{folder} holds a PyTorch pickle, which can run code and is not read; get it as safetensors")
@@ -162,57 +186,3 @@ def _stacked(name: str, parts: dict[int | None, tuple[Floats, Floats]], origin: 
         raise ModelError(f"{origin}: adapting only some experts of {name}, or with different ranks, is not supported")
     a, b = zip(*(parts[i] for i in range(len(parts))), strict=True)
     return np.stack(a), np.stack(b)
-
-
-class _PeftConfig:
-    """What adapter_config.json says of a module, by PEFT's rules."""
-
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        settings.require("peft_type", "LORA")
-        settings.require("init_lora_weights", True, False, "gaussian", "eva", "orthogonal")  # others change the base
-        for key, value in settings.values.items():
-            if value and _NOT_IMPLEMENTED.fullmatch(key):
-                settings.require(key)
-        self._ranks, self._alphas = (
-            [(self._compiled(key, rf"(.*\.)?({pattern})"), pattern) for pattern in settings.section(key).values]
-            for key in ("rank_pattern", "alpha_pattern")
-        )
-
-    def targets(self, module: str) -> bool:
-        """Whether the module is adapted. Weights for any other are left out."""
-        values = self.settings.values
-        if self._names("exclude_modules", module):
-            return False
-        if values.get("target_modules") in (None, "all-linear"):
-            return True
-        layers, index = values.get("layers_to_transform"), re.search(r"\.(\d{1,9})\.", module)
-        if layers not in (None, []) and not isinstance(values["target_modules"], str):
-            is_listed = index and int(index[1]) in (layers if isinstance(layers, list) else [layers])
-            if not is_listed and module not in self.settings.get("target_modules", list):
-                return False
-        return self._names("target_modules", module)
-
-    def scale(self, module: str, rank: int) -> float:
-        """What B times A is multiplied by."""
-        settings = self.settings
-        if rank != (stated := self._for(module, self._ranks, "rank_pattern", int, settings.size("r", 8))):
-            raise settings.error(f"r and rank_pattern give {module} a rank of {stated}, but its weights have {rank}")
-        alpha = self._for(module, self._alphas, "alpha_pattern", float, settings.get("lora_alpha", float, 8.0))
-        return float(alpha / (math.sqrt(rank) if settings.get("use_rslora", bool, False) else rank))
-
-    def _for(self, module: str, patterns: list[tuple[re.Pattern[str], str]], key: str, kind: type, usual: Any) -> Any:
-        first = next((pattern for compiled, pattern in patterns if compiled.fullmatch(module)), None)
-        return usual if first is None else self.settings.section(key).get(first, kind)
-
-    def _names(self, key: str, module: str) -> bool:
-        """A string is a regular expression for the whole name, and a list holds dotted tails."""
-        if isinstance(pattern := self.settings.values.get(key), str):
-            return bool(self._compiled(key, pattern).fullmatch(module))
-        return any(f".{module}".endswith(f".{tail}") for tail in self.settings.get(key, list, []))
-
-    def _compiled(self, key: str, pattern: str) -> re.Pattern[str]:
-        try:
-            return re.compile(pattern)
-        except (re.error, RecursionError, OverflowError) as error:
-            raise self.settings.error(f"{key} holds a broken regular expression: {error}") from None

@@ -9,10 +9,11 @@ import numpy as np
 
 from pyggml.errors import ModelError
 from pyggml.formats import ModelFiles
+from pyggml.formats.adapters import merged
 from pyggml.formats.settings import Settings
 from pyggml.formats.stored import Selection, StoredTensor, keeps_precision
 from pyggml.graph.tensor import Tensor
-from pyggml.graph.types import F32, REALS
+from pyggml.graph.types import F32, Q8_0, REALS
 
 T = TypeVar("T", int, float, bool, str)
 Factors = tuple[StoredTensor, StoredTensor]
@@ -50,6 +51,7 @@ class Weights:
         self._architecture = self._settings.get("general.architecture", str)
         self._prefix = ""
         self._leaves: dict[tuple[StoredTensor, Factors | None], Tensor] = {}
+        self._rounded: dict[StoredTensor, StoredTensor] = {}
         self._used: set[str] = set()
         self._keys_read: set[str] = set()
 
@@ -74,7 +76,7 @@ class Weights:
     def tensor(self, name: str, *ne: int, adapted: bool = True) -> Tensor:
         """The weight, which must have these sizes, as a read-only leaf. Vectors, biases and routers come as F32.
 
-        An adapter's change is added in, which makes an F16 copy. A layer that applies `factors` turns `adapted` off.
+        An adapter's change is merged into it. A layer that can apply `factors` instead turns `adapted` off.
         """
         found = self.ne(name)
         name = self._find(name)
@@ -84,13 +86,25 @@ class Weights:
         if stored.type not in REALS:
             raise self.error(f"{name} is of type {stored.type}, which cannot be a weight")
         self._used.add(name)
-        return self._leaf(name, stored.reshaped(*ne), self._factors(name, ne) if adapted else None)
+        factors = self._factors(name, ne) if adapted or self._merges(name) else None
+        return self._leaf(name, stored.reshaped(*ne), factors)
 
     def factors(self, name: str, *ne: int) -> tuple[Tensor, Tensor] | None:
-        """An adapter's A `[n_in, r]` and B `[r, n_out]` for a weight of these sizes, whose output gains `B(A(x))`."""
+        """An adapter's A `[n_in, r]` and B `[r, n_out]` for a weight of these sizes, whose output gains `B(A(x))`.
+
+        None if there is no adapter, or `tensor` merges it anyway.
+        """
         name = self._find(name)
-        factors = self._factors(name, ne)
-        return factors and (self._leaf(f"{name}.lora_a", factors[0]), self._leaf(f"{name}.lora_b", factors[1]))
+        if (factors := self._factors(name, ne)) is None or self._merges(name):
+            return None
+        a, b = factors
+        if name in self._tensors and self._tensors[name].type.is_quantized:  # such a layer rounds its input anyway
+            a = self._rounded.setdefault(a, a.converted(Q8_0))
+        return self._leaf(f"{name}.lora_a", a), self._leaf(f"{name}.lora_b", b)
+
+    def _merges(self, name: str) -> bool:
+        """Floats that are copied anyway take an adapter at no cost. Quantized weights would grow, or lose it."""
+        return self._repack and name in self._tensors and not self._tensors[name].type.is_quantized
 
     def _factors(self, name: str, ne: tuple[int, ...]) -> Factors | None:
         a, b = self._tensors.get(f"{name}.lora_a"), self._tensors.get(f"{name}.lora_b")
@@ -105,7 +119,7 @@ class Weights:
         """One for all who ask, so that a weight is packed once."""
         if (key := (stored, factors)) not in self._leaves:
             if factors:
-                stored = stored.plus(StoredTensor.product(*factors))
+                stored = merged(stored, *factors)
             if keeps_precision(name, stored) and stored.type is not F32:
                 stored = stored.mapped(lambda values: values)
             self._leaves[key] = stored.leaf(name, repack=self._repack)

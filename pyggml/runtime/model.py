@@ -170,7 +170,7 @@ class Model:
 
     @property
     def fingerprint(self) -> str:
-        """Tells models apart for saved states, by their settings, by samples from every weight, and by any adapter."""
+        """Tells models apart for saved states, by their settings, which name any adapter, and samples of weights."""
         self._fingerprint = self._fingerprint or _fingerprint(self._open()[0])
         return self._fingerprint
 
@@ -200,8 +200,6 @@ def _fingerprint(files: ModelFiles) -> str:
     for name, stored in sorted(files.tensors.items()):
         data = stored.read()
         digest.update(f"{name} {stored.type} {list(stored.ne)}".encode())
-        if name in files.adapted:  # two steps of one training run may differ little
-            digest.update(data.data)
         for start in range(0, len(data), max(256, len(data) // 16)):
             digest.update(data[start : start + 256].data)
     return digest.hexdigest()

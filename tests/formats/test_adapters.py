@@ -10,6 +10,7 @@ import safetensors.numpy
 
 import pyggml as gg
 from pyggml.formats import open_model
+from pyggml.formats.gguf_writer import write_gguf as write_model
 from tests.formats.files import REFERENCE, edit_json, write_gguf
 from tests.models import variants
 from tests.runtime.reference import EXACT, assert_close, changed, expected, nmse
@@ -35,13 +36,17 @@ def peft_weights():
 
 @pytest.mark.parametrize("adapter", ["", "adapter.gguf"], ids=["peft", "gguf adapter"])
 @pytest.mark.parametrize("base", ["", "model.gguf"], ids=["checkpoint", "gguf"])
-def test_any_adapter_goes_on_any_base(base, adapter):
+@pytest.mark.parametrize("repack", [True, False], ids=["merged", "apart"])
+def test_any_adapter_goes_on_any_base(base, adapter, repack):
     tokens, logits = expected("lora-llama")
-    assert_close(logits_of(gg.load(BASE / base, lora=PEFT / adapter), tokens), logits)
+    assert_close(logits_of(gg.load(BASE / base, lora=PEFT / adapter, repack=repack), tokens), logits)
 
 
-def test_a_quantized_base_stays_quantized_and_a_pickle_keeps_the_adapter():
-    model = pickle.loads(pickle.dumps(gg.load(BASE, quantize="q8_0", lora=PEFT)))
+@pytest.mark.parametrize("on_load", [True, False])
+def test_a_quantized_base_stays_quantized_and_a_pickle_keeps_the_adapter(tmp_path, on_load):
+    write_model(open_model(BASE, quantize="q8_0"), tmp_path / "q8.gguf")
+    model = gg.load(BASE, quantize="q8_0", lora=PEFT) if on_load else gg.load(tmp_path / "q8.gguf", lora=PEFT)
+    model = pickle.loads(pickle.dumps(model))
     tokens, logits = expected("lora-llama")
     assert model.network.blocks[0].attn_q.weight.type is gg.Q8_0
     assert np.median(nmse(logits_of(model, tokens), logits)) < 5e-3
@@ -52,11 +57,12 @@ def test_options_and_families_match_peft_on_a_gguf_base(tmp_path, name):
     files = open_model(variants.checkpoint(tmp_path, variants.ADAPTERS[name][0])[0])
     base = write_gguf(tmp_path / "base.gguf", files.metadata, {k: t.floats() for k, t in files.tensors.items()})
     adapter, logits = variants.adapter(tmp_path, name)
-    context = gg.load(base, lora=adapter).context(n_ctx=64, **EXACT)
+    context = gg.load(base, lora=adapter, repack=False).context(n_ctx=64, **EXACT)  # which keeps the factors apart
     assert nmse(context.decode(variants.TOKENS, n_logits=5), logits[-5:]).max() < 1e-7
 
 
-def test_each_expert_has_its_own_factors(tmp_path):
+@pytest.mark.parametrize("repack", [True, False], ids=["merged", "apart"])
+def test_each_expert_has_its_own_factors(tmp_path, repack):
     base = open_model(REFERENCE / "mixtral" / "model.gguf").tensors
     weights, merged = {}, {}
     for module, name in (("w1", "gate"), ("w2", "down")):
@@ -67,7 +73,9 @@ def test_each_expert_has_its_own_factors(tmp_path):
             b = weights[key % "B"] = variants.values(key % "B", (matrix.shape[0], 4))
             matrix += 10 / 4 * b @ a
         merged[name] = gg.nn.StoredTensor.of(matrices)
-    adapted = gg.load(REFERENCE / "mixtral", lora=peft_copy(tmp_path, weights, target_modules=["w1", "w2"]))
+    adapted = gg.load(
+        REFERENCE / "mixtral", lora=peft_copy(tmp_path, weights, target_modules=["w1", "w2"]), repack=repack
+    )
     tokens, _ = expected("mixtral")
     assert_close(logits_of(adapted, tokens), logits_of(changed("mixtral", tensors=merged), tokens))
 
@@ -95,7 +103,7 @@ def test_a_gguf_adapter_holds_the_embeddings_factors_transposed(tmp_path):
 )
 def test_only_the_modules_that_the_config_names_are_adapted(tmp_path, change, kept):
     files = open_model(BASE, lora=peft_copy(tmp_path, **change))
-    assert {name.partition(".weight")[0] for name in files.adapted} == kept
+    assert {name.partition(".weight")[0] for name in files.tensors if ".lora_" in name} == kept
 
 
 @pytest.mark.parametrize(
