@@ -34,8 +34,9 @@ class History(RuleBasedStateMachine):
         options = {"n_ctx": N_CTX, "n_ubatch": 7, "n_seq_max": N_SEQ, "n_pad": 64, "flash_attn": flash_attn}
         self.context = model(self.name).context(**options, **EXACT)
 
-    def window_may_be_gone(self):
-        return contextlib.suppress(gg.ContextFullError) if self.name == "gemma3" else contextlib.nullcontext()
+    def past_may_be_gone(self):
+        forgets = self.name in ("gemma3", "qwen3.5")
+        return contextlib.suppress(gg.ContextFullError) if forgets else contextlib.nullcontext()
 
     @rule(batch=st.dictionaries(sequences, token_lists, min_size=1))
     def decode(self, batch):
@@ -51,14 +52,14 @@ class History(RuleBasedStateMachine):
     def copy_prefix(self, src, step, share):
         dst, n = (src + step) % N_SEQ, int(share * len(self.tokens[src]))
         self.remove_suffix(dst, 0)
-        with self.window_may_be_gone():
+        with self.past_may_be_gone():
             self.context.cache.seq_cp(src, dst, 0, n)
             self.tokens[dst] = self.tokens[src][:n]
 
     @rule(seq=sequences, share=shares)
     def remove_suffix(self, seq, share):
         n = int(share * len(self.tokens[seq]))
-        with self.window_may_be_gone():
+        with self.past_may_be_gone():
             self.context.cache.seq_rm(seq, n)
             self.tokens[seq] = self.tokens[seq][:n]
 
@@ -84,7 +85,7 @@ class History(RuleBasedStateMachine):
                 self.context.cache.seq_rm(seq, len(tokens))
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH_CACHE)
+@pytest.mark.parametrize("name", [*ONE_OF_EACH_CACHE, "qwen3.5"])
 def test_any_history_matches_a_fresh_context(name, tmp_path):
     quick = settings(max_examples=12, stateful_step_count=20)
     run_state_machine_as_test(lambda: History(name, tmp_path / "state"), settings=quick)

@@ -77,6 +77,8 @@ def test_a_file_without_a_vocabulary_takes_ids():
         ({"tokens": []}, gg.ShapeError, "no tokens"),
         ({"tokens": [5.0]}, TypeError, "whole numbers"),
         ({"tokens": [[5, 6]]}, TypeError, "flat list"),
+        ({"tokens": {0: [5]}}, TypeError, "decode_batch takes"),
+        ({"tokens": {5, 6}}, TypeError, "not a set"),
         ({"tokens": 5}, TypeError, "flat list"),
         ({"tokens": "Hello"}, TypeError, "tokenizer.encode"),
         ({"tokens": [5], "n_logits": -1}, ValueError, "n_logits"),

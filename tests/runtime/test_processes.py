@@ -62,6 +62,32 @@ def test_a_forked_child_continues_with_a_cache_of_its_own():
     assert_close(context.decode(TOKENS[40:]), LOGITS[-1:])
 
 
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="this system cannot fork")
+def test_a_child_forked_in_another_threads_step_gets_an_error_and_can_start_afresh():
+    llm, fork = gg.LLM(model("llama"), n_threads=2), multiprocessing.get_context("fork")
+    inside, go_on = threading.Event(), threading.Event()
+
+    def child():
+        for call in (lambda: llm.generate([5]), lambda: llm.context.decode([5])):
+            with pytest.raises(gg.Error, match="in use by another thread when the process forked"):
+                call()
+        assert_close(llm.model.context(n_threads=2).decode(TOKENS), LOGITS[-1:])
+
+    def pause(values, rows):
+        inside.set()
+        go_on.wait()
+
+    with llm.intervene({"l_out-0": pause}), ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(llm.generate, TOKENS, max_tokens=1, temperature=0)
+        inside.wait()
+        process = fork.Process(target=child, daemon=True)
+        process.start()
+        go_on.set()
+        process.join(120)
+    assert (process.exitcode, answer.result().token_ids) == (0, [LOGITS[-1].argmax()])
+
+
 def test_a_model_travels_to_a_spawned_child():
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         assert_close(pool.apply_async(gg.Model.embed, (model("llama"), TOKENS)).get(120), model("llama").embed(TOKENS))
@@ -85,7 +111,7 @@ def test_a_real_signal_interrupts_a_long_prompt():
     assert_close(context.decode(TOKENS[40:]), LOGITS[-1:])
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3"])
+@pytest.mark.parametrize("name", ["llama", "gemma3", "qwen3.5"])
 def test_ctrl_c_on_any_line_of_the_bookkeeping_leaves_an_llm_working(name):
     llm, prompt = gg.LLM(model(name), n_ctx=64, n_ubatch=16, n_seq_max=1), random_tokens(20, 0)
     greedy, countdown = {"max_tokens": 3, "temperature": 0, "ignore_eos": True}, 0

@@ -5,7 +5,7 @@ import pytest
 
 import pyggml as gg
 from tests.formats.files import MODELS
-from tests.runtime.reference import EXACT, changed, expected, log_softmax, model, uncached
+from tests.runtime.reference import EXACT, assert_greedy, changed, expected, log_softmax, model, uncached
 
 
 def plain_beams(name, prompt, n_beams, max_tokens, stop_ids):
@@ -40,7 +40,7 @@ def plain_contrastive(name, prompt, top_k, alpha, max_tokens):
     return tokens[len(prompt) :]
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [*MODELS, "qwen3.5", "gemma4"])
 def test_beam_search_equals_the_plain_version(name):
     llm, prompt = gg.LLM(model(name), n_ubatch=8, n_seq_max=1, **EXACT), expected(name)[0][:30]
     beams = llm.beam_search(prompt, n_beams=3, max_tokens=3)
@@ -75,8 +75,30 @@ def test_beams_share_the_prompts_cells_and_free_their_own_when_room_runs_out():
     assert llm.context.cache.n_used == 0
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [*MODELS, "qwen3.5", "gemma4"])
 def test_contrastive_search_equals_the_plain_version(name):
     llm, prompt = gg.LLM(model(name), n_ubatch=8, n_seq_max=1, **EXACT), expected(name)[0][:30]
     done = llm.contrastive_search(prompt, top_k=3, max_tokens=4)
     assert done.token_ids == plain_contrastive(name, prompt, 3, 0.6, 4)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3.5"])
+@pytest.mark.parametrize("n_ctx", [4096, 64])  # in the smaller one, the searches are suspended
+def test_other_requests_go_on_during_a_search(name, n_ctx):
+    prompt, greedy = expected(name)[0][:20], {"temperature": 0, "ignore_eos": True}
+    for search in (gg.LLM.beam_search, gg.LLM.contrastive_search):
+        llm, alone, steps = *(gg.LLM(model(name), n_ctx=n_ctx, draft=False, **EXACT) for _ in range(2)), []
+        other = llm.stream([5], max_tokens=50, logits_processors=[lambda *_, s=steps: s.append(1)], **greedy)
+        found, want = (np.ravel(search(each, prompt, max_tokens=10)) for each in (llm, alone))
+        assert len(steps) >= 10
+        assert [done.token_ids for done in found] == [done.token_ids for done in want]
+        list(other)
+        assert_greedy(name, [5], other.completion.token_ids)
+
+
+def test_more_branches_than_a_micro_batch_holds_take_several_steps():
+    llm, prompt = gg.LLM(model("llama"), n_ubatch=2, **EXACT), expected("llama")[0][:6]
+    beams = llm.beam_search(prompt, n_beams=5, max_tokens=3)
+    assert [(done.score, done.token_ids) for done in beams] == plain_beams("llama", prompt, 5, 3, {2})
+    done = llm.contrastive_search(prompt, top_k=5, max_tokens=3)
+    assert done.token_ids == plain_contrastive("llama", prompt, 5, 0.6, 3)
