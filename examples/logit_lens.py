@@ -11,12 +11,8 @@ tokens = model.tokenizer.encode("The Eiffel Tower is in the city of")
 states = context.trace(tokens, "l_out-*")  # each (n_tokens, n_embd)
 layers = range(model.n_layer - 1, 0, -2)
 
-# The model's own final norm and output layer read the states: a hook puts them in place of the last layer's.
-stacked = np.concatenate([states[f"l_out-{layer}"] for layer in layers])
-context.cache.clear()
-context.set_hooks({f"l_out-{model.n_layer - 1}": lambda state: gg.tensor(stacked[: state.ne[1]])})
-logits = context.decode(tokens * len(layers), n_logits=None)
-probabilities = gg.soft_max(gg.tensor(logits)).numpy().reshape(len(layers), len(tokens), -1)
+logits = model.unembed(model.final_norm([states[f"l_out-{layer}"] for layer in layers]))
+probabilities = gg.soft_max(gg.tensor(logits)).numpy()  # (n_layers, n_tokens, n_vocab)
 best, confidence = probabilities.argmax(-1), probabilities.max(-1)
 
 

@@ -5,6 +5,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from pyggml.runtime.decoder import Decoder
+
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck)
 )
@@ -39,3 +41,35 @@ def smollm():
 @pytest.fixture(scope="session")
 def gpt2():
     return downloaded("openai-community/gpt2")
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """For each micro-batch that runs from now on, how many tokens each of its sequences had."""
+    seen, compute = [], Decoder._compute
+
+    def counting(self, runs, outputs):
+        graph = compute(self, runs, outputs)
+        seen.append([len(run.tokens) for run in runs])
+        return graph
+
+    monkeypatch.setattr(Decoder, "_compute", counting)
+    return seen
+
+
+@pytest.fixture
+def interrupt(monkeypatch):
+    """`interrupt(n)` presses Ctrl-C just after the nth micro-batch from now has written its cells."""
+    compute = Decoder._compute
+
+    def after(n):
+        def interrupted(self, runs, outputs):
+            nonlocal n
+            graph, n = compute(self, runs, outputs), n - 1
+            if n == 0:
+                raise KeyboardInterrupt
+            return graph
+
+        monkeypatch.setattr(Decoder, "_compute", interrupted)
+
+    return after

@@ -64,10 +64,9 @@ def test_a_repeated_stretch_is_looked_up_and_takes_few_passes(passes):
 
 def test_guesses_that_keep_failing_stop():
     answer = list(itertools.chain(*((PROMPT[0], PROMPT[1], 3 + i) for i in range(100))))
-    llm = gg.LLM(model("llama"))
-    early, late = (llm.generate(PROMPT, max_tokens=n, logits_processors=saying(answer)) for n in (150, 300))
-    assert early.drafted_tokens > early.accepted_tokens
-    assert late.drafted_tokens - late.accepted_tokens == early.drafted_tokens - early.accepted_tokens
+    done = gg.LLM(model("llama")).generate(PROMPT, max_tokens=300, logits_processors=saying(answer))
+    assert done.accepted_tokens > 90  # the second token of each three, while the third is not tried a hundred times
+    assert done.drafted_tokens - done.accepted_tokens < 10
 
 
 @pytest.mark.parametrize(("n_prompts", "drafts"), [(2, True), (8, False)])

@@ -21,7 +21,8 @@ def poisoned(name):
     output = weight(name, "output.weight") if name in ("llama", "deepseek-v3") else table
     stored = {"token_embd.weight": bad, "output.weight": output}
     return changed(
-        name, tensors={k: StoredTensor(gg.F32, v.shape[::-1], v.reshape(-1).view(np.uint8).copy) for k, v in stored.items()}
+        name,
+        tensors={k: StoredTensor(gg.F32, v.shape[::-1], v.reshape(-1).view(np.uint8).copy) for k, v in stored.items()},
     )
 
 

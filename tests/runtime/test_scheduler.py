@@ -10,7 +10,7 @@ import pyggml as gg
 from tests.runtime.reference import EXACT, ONE_OF_EACH_CACHE, assert_greedy, model, random_tokens
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
-each_cache = pytest.mark.parametrize("name", ONE_OF_EACH_CACHE)
+each_cache = pytest.mark.parametrize("name", [*ONE_OF_EACH_CACHE, "lfm2"])
 
 
 def assert_idle_without_leaks(llm):
@@ -23,7 +23,7 @@ def assert_idle_without_leaks(llm):
 
 @each_cache
 def test_sixteen_prompts_evaluate_and_store_their_shared_tokens_once(name, passes):
-    llm, prompts = gg.LLM(model(name)), [random_tokens(1000, 0) + [10 + i] * 5 for i in range(16)]
+    llm, prompts = gg.LLM(model(name), draft=False), [random_tokens(1000, 0) + [10 + i] * 5 for i in range(16)]
     answers = llm.generate_batch(prompts, max_tokens=4, **GREEDY)
     assert sum(map(sum, passes)) == llm.context.cache.n_used == 1000 + 16 * (5 + 3)
     assert [done.cached_tokens for done in answers] == [0] + [1000] * 15
@@ -41,7 +41,7 @@ def test_a_running_request_is_built_on_even_after_an_eviction():
 
 
 def test_requests_join_and_leave_a_running_batch_and_long_prompts_go_in_chunks(passes):
-    llm = gg.LLM(model("llama"))
+    llm = gg.LLM(model("llama"), draft=False)
     first = llm.stream([5, 6], max_tokens=7, temperature=0, logit_bias={300: 100})
     next(first)
     llm.generate([7] * 300, max_tokens=2, **GREEDY)
@@ -132,7 +132,7 @@ def test_a_dropped_stream_stops_running(passes):
 
 @each_cache
 def test_ctrl_c_ends_only_the_interrupted_request_and_keeps_its_work(name, interrupt):
-    llm, prompt = gg.LLM(model(name), n_ubatch=16), random_tokens(40, 0)
+    llm, prompt = gg.LLM(model(name), n_ubatch=16, draft=False), random_tokens(40, 0)
     other, stream = llm.stream([5, 6], max_tokens=20, **GREEDY), llm.stream(prompt, **GREEDY)
     interrupt(8)
     with pytest.raises(KeyboardInterrupt):
