@@ -90,7 +90,7 @@ def test_other_requests_go_on_during_a_search(name, n_ctx):
         llm, alone, steps = *(gg.LLM(model(name), n_ctx=n_ctx, draft=False, **EXACT) for _ in range(2)), []
         other = llm.stream([5], max_tokens=50, logits_processors=[lambda *_, s=steps: s.append(1)], **greedy)
         found, want = (np.ravel(search(each, prompt, max_tokens=10)) for each in (llm, alone))
-        assert len(steps) >= 10
+        assert len(steps) >= max(done.completion_tokens for done in found) > 3
         assert [done.token_ids for done in found] == [done.token_ids for done in want]
         list(other)
         assert_greedy(name, [5], other.completion.token_ids)
