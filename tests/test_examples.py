@@ -38,6 +38,9 @@ PRINTS = {
         "The computer is a machine that can perform complex calculations, "
         "and it can perform these calculations in a way\n"
     ),
+    "lora": r"base: (.*)\nadapted: (?!\1$)",
+    "head_ablation": r"with all heads: 2.53\nwithout layer 8, head 10: -0.99\n",
+    "patching": r"after layer 0: 1.00 at token 9, 'John'\n(?s:.*)after layer 9: 0.98 at token 13, 'to'\n",
     "logit_lens": r"after layer 29: Paris (?s:.*)after layer 1: (?!Paris)",
     "steering": r"strength 0: (?!.*\bsea\b).*\nstrength 1: .*\bsea\b",
 }

@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from pyggml.cpu.plan import Plan
+import numpy as np
+
+from pyggml.cpu.plan import Plan, table
 from pyggml.graph.ops.copies import WRITE_OPS
 from pyggml.graph.ops.recurrent import RECURRENT_OPS
 from pyggml.graph.tensor import Tensor, raw_tensor
 from pyggml.graph.types import F32
 
+_NORMS, _MAX_WEIGHTS = ("rms_norm", "norm"), 1 << 16
 _GATED = {"silu": "swiglu", "gelu": "geglu", "relu": "reglu", "gelu_erf": "geglu_erf", "gelu_quick": "geglu_quick"}
 
 
@@ -24,11 +27,20 @@ def _fused_op(outer: str, inner: Tensor, other: Tensor) -> str | None:
     same_shape, one_row = other.ne == inner.ne, other.ne == (inner.ne[0], 1, 1, 1)
     if outer == "mul" and inner.op in _GATED and same_shape:
         return _GATED[inner.op]
-    if outer == "mul" and inner.op in ("rms_norm", "norm") and one_row:
+    if outer == "mul" and inner.op in _NORMS and one_row:
         return inner.op
     if outer == "add" and inner.op == "mul_mat" and (same_shape or one_row):
         return inner.op
     return None
+
+
+def _pairs(node: Tensor) -> list[tuple[str, Tensor, Tensor]]:
+    """The ways to read the node as `outer(inner, other)`. To scale a norm is to give it a weight."""
+    if node.type is not F32:
+        return []
+    if node.op == "scale" and node.src[0].op in _NORMS and not node.params[1] and node.ne[0] <= _MAX_WEIGHTS:
+        return [("mul", node.src[0], table(np.full(node.ne[0], node.params[0], np.float32)))]
+    return [(node.op, *node.src), (node.op, *node.src[::-1])] if node.op in ("add", "mul") else []  # type: ignore[list-item]
 
 
 def fuse(plan: Plan, nodes: Sequence[Tensor], outputs: Sequence[Tensor]) -> Iterator[Tensor]:
@@ -38,10 +50,8 @@ def fuse(plan: Plan, nodes: Sequence[Tensor], outputs: Sequence[Tensor]) -> Iter
     overwritten = set(map(plan.region, filter(None, map(overwritten_by, nodes))))
     replaced: dict[Tensor, Tensor | None] = {}
     for node in nodes:
-        if node.op not in ("add", "mul") or node.type is not F32:
-            continue
-        for inner, other in (node.src, node.src[::-1]):
-            op = _fused_op(node.op, inner, other)
+        for outer, inner, other in _pairs(node):
+            op = _fused_op(outer, inner, other)
             is_private = uses[inner] == 1 and inner.type is F32 and inner.ne == node.ne
             # The inner node will run later than it should have, so nothing may change its sources.
             if op and is_private and overwritten.isdisjoint(map(plan.region, inner.src)):

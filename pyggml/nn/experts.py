@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 
 from pyggml.graph import ops
+from pyggml.graph.ops.rows import mix_rows
 from pyggml.graph.tensor import Tensor
 from pyggml.nn.layers import Linear, tap
 from pyggml.nn.step import Step
@@ -93,11 +93,7 @@ class Experts:
             gate, up = both[..., :n_hidden], both[..., n_hidden:]
         hidden = self.glu(finished("gate", x, gate), finished("up", x, up))  # [n_hidden, n_used, n_tokens]
         hidden = tap(step, hidden, "ffn_moe_neurons", self.index)
-        y = finished("down", hidden, ops.mul_mat_id(self.down, hidden, chosen)) * shares.reshape(
-            1, self.n_used, n_tokens
-        )
-        each = (y.view_2d(n_embd, n_tokens, y.nb[2], i * y.nb[1]) for i in range(self.n_used))
-        return functools.reduce(ops.add, each)
+        return mix_rows(finished("down", hidden, ops.mul_mat_id(self.down, hidden, chosen)), shares)
 
     def _choose(self, scores: Tensor) -> Tensor:
         """The best experts from the best groups. DeepSeek V2 ranks a group by its best score, V3 by its best two."""

@@ -320,7 +320,7 @@ def recurrent():
     for n in (1, 23):
         for taps, channels in [(4, 300), (1, 7), (9, 64)]:
             yield case("causal_conv", [Input((channels, n)), Input((taps, channels))], (taps - 1) * channels, n)
-        for d, dv, n_k, n_v in [(64, 64, 2, 2), (13, 45, 2, 6)]:
+        for d, dv, n_k, n_v in [(64, 64, 2, 2), (21, 45, 2, 6)]:
             k = Input((d, n_k, n), F32, lambda rng, shape: normal(rng, shape) / shape[3] ** 0.5)
             g, beta = (Input((n_v, n), F32, lambda rng, shape, sign=sign: sign * rng.random(shape)) for sign in (-1, 1))
             yield case("delta_rule", [k, k, Input((dv, n_v, n)), g, beta], d * dv * n_v, n)
@@ -402,6 +402,9 @@ def fused():
             lambda g, x, w, name=name: g.mul(getattr(g, name)(x, 1e-3), w),
             lambda x, w, name=name: getattr(ref, name)(x, 1e-3) * w,
         )
+    yield Case(
+        "rms_norm-scaled", [x], lambda g, x: g.scale(g.rms_norm(x, 1e-3), 0.3), lambda x: ref.rms_norm(x, 1e-3) * 0.3
+    )
     for name, f in ref.ACTIVATIONS.items():
         yield Case(
             f"{name}-gate", [x, x], lambda g, a, b, n=name: g.mul(b, getattr(g, n)(a)), lambda a, b, f=f: f(a) * b

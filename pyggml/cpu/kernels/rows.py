@@ -69,6 +69,32 @@ def _sum(plan: Plan, node: Tensor) -> None:
     _add(plan, sum_rows(), Sum(x, node, x.ne[0] if node.op == "mean" else 1), x, 0.15)
 
 
+class Mix(NamedTuple):
+    x: Tensor
+    shares: Tensor
+    out: Written
+
+
+@kernel
+def mix_rows() -> Body:
+    def run(address: int, task: int, n_tasks: int, scratch: int) -> None:
+        x, shares, out = arguments(address, Mix)
+        first, last = share_rows(out, task, n_tasks)
+        for token in range(first, last):
+            for i in range(0, x.ne[0], WIDTH):
+                sums = filled(0.0)
+                for row in range(x.ne[1]):
+                    sums = fma(read(F32, at(x, row, token), i, x.ne[0]), peek(at(shares, token) + 4 * row, f32), sums)
+                write(F32, at(out, token), i, sums, x.ne[0])
+
+    return run
+
+
+def _mix_rows(plan: Plan, node: Tensor) -> None:
+    x, shares = (dense(plan, source) for source in node.src)
+    _add(plan, mix_rows(), Mix(x, shares, node), node, 0.1 * x.ne[1])
+
+
 class Norm(NamedTuple):
     x: Tensor
     weight: Tensor  # one row; unused unless the kernel is `weighted`
@@ -217,6 +243,7 @@ def _diag_mask_inf(plan: Plan, node: Tensor) -> None:
 OPS = {
     **dict.fromkeys(("sum", "sum_rows", "mean"), _sum),
     **dict.fromkeys(("norm", "rms_norm", "l2_norm"), _norm),
+    "mix_rows": _mix_rows,
     "soft_max": _soft_max,
     "diag_mask_inf": _diag_mask_inf,
 }

@@ -16,7 +16,6 @@ from pyggml.cpu.simd.vector import (
     fma,
     i32,
     intrinsic,
-    join,
     maximum,
     minimum,
     select,
@@ -109,9 +108,12 @@ def tanh(x: Vec) -> Vec:
     return select(abs(x) < 0.3, series, 1.0 - 2.0 / (exp(x + x) + 1.0))
 
 
+@inline
 def erf(x: Vec) -> Vec:
-    """The error function, from the C library."""
-    return join([Vec(call("erff", f32.llvm(), lane.value), f32) for lane in x.split(1)])
+    """The error function, as tanh of an odd polynomial that was fitted to it. From 4 on it is 1 in a float32."""
+    x = minimum(maximum(x, -4.0), 4.0)
+    fitted = (1.42001536e-7, -5.67049346e-6, 8.76467225e-5, -6.19803026e-4, -1.91816142e-4, 0.102769052, 1.12837927)
+    return tanh(x * polynomial(x * x, *fitted))
 
 
 @inline

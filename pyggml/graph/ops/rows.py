@@ -65,6 +65,14 @@ def sum_rows(a: Tensor) -> Tensor:
     return raw_tensor(a.type, (1, *a.ne[1:]), "sum_rows", (a,))
 
 
+def mix_rows(a: Tensor, shares: Tensor) -> Tensor:
+    """The sum of the rows `[n, n_used, n_tokens]` of each token, times their `shares` `[n_used, n_tokens]`."""
+    check_types("mix_rows", FLOATS, a, shares)
+    if shares.ne != (*a.ne[1:3], 1, 1) or a.ne[3] != 1:
+        raise mismatch("mix_rows", "rows [n, n_used, n_tokens] need shares [n_used, n_tokens]", a, shares)
+    return raw_tensor(F32, (a.ne[0], a.ne[2], 1, 1), "mix_rows", (a, shares))
+
+
 def mean(a: Tensor) -> Tensor:
     """The mean of each row: `[n, ...]` to F32 `[1, ...]`."""
     check_types("mean", FLOATS, a)
