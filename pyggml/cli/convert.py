@@ -13,9 +13,7 @@ import pyggml as gg
 from pyggml.cli.options import Source
 from pyggml.cli.terminal import note, size
 from pyggml.formats import ModelFiles, families, open_model
-from pyggml.graph.types import ENCODABLE, as_type
-
-_FILE_TYPES = {gg.F32: 0, gg.F16: 1, gg.Q4_0: 2, gg.Q8_0: 7, gg.BF16: 32}  # GGUF's general.file_type
+from pyggml.formats.mixes import MIXES, as_mix
 
 
 def convert(
@@ -24,7 +22,7 @@ def convert(
         Path | None, Argument(help="The file or folder to write to.  [default: ./NAME-TYPE.gguf]")
     ] = None,
     outfile: Annotated[Path | None, Option("--outfile", "-o", help="The same as OUTPUT.")] = None,
-    outtype: Annotated[str, Option("--outtype", "--type", help="f32, f16, bf16, q8_0 or q4_0.")] = "f16",
+    outtype: Annotated[str, Option("--outtype", "--type", help=f"One of {', '.join(MIXES).lower()}.")] = "f16",
 ) -> None:
     """Write a model as one GGUF file, which llama.cpp also runs."""
     from rich.console import Console
@@ -35,14 +33,14 @@ def convert(
     from pyggml.runtime.encoder import is_encoder
     from pyggml.text.export import gguf_keys
 
-    type = as_type(outtype, ENCODABLE)
+    mix = as_mix(outtype)
     files = open_model(source)
-    path = _destination(files, output or outfile or Path(), re.sub("[:/]", "-", f"{files.name}-{type}.gguf"))
+    path = _destination(files, output or outfile or Path(), re.sub("[:/]", "-", f"{files.name}-{mix}.gguf"))
     embeds = is_encoder(files)
     (gg.Encoder if embeds else gg.load)(source).close()  # checks the weights against the settings
     files = with_modules(files) if embeds else files
 
-    metadata = files.metadata | {"general.file_type": _FILE_TYPES[type], "general.quantization_version": 2}
+    metadata = files.metadata | {"general.file_type": mix.file_type, "general.quantization_version": 2}
     if files.folder:
         n_vocab = files.tensors["token_embd.weight"].ne[1]
         if gg.Tokenizer(files).available:
@@ -50,7 +48,10 @@ def convert(
         else:
             note(f"warning: {files.folder} has no tokenizer.json, so the file will take token ids and not text")
             metadata |= {"tokenizer.ggml.model": "none", f"{metadata['general.architecture']}.vocab_size": n_vocab}
-    if any(tensor.type.is_quantized and tensor.type is not type for tensor in files.tensors.values()):
+    converted = mix.applied(files)
+    if any(
+        old.type.is_quantized and old.type is not converted.tensors[name].type for name, old in files.tensors.items()
+    ):
         note("warning: the weights are already quantized; converting the original would be more accurate")
     for key in families.ignored_by_llama_cpp(metadata):
         note(f"warning: llama.cpp ignores {key}, so only pyggml will run this file exactly")
@@ -59,7 +60,7 @@ def convert(
     ):
         note("warning: llama.cpp lacks this model's pooling or dense stages, so only pyggml will run this file")
 
-    files = replace(files.converted(type), metadata=metadata)
+    files = replace(converted, metadata=metadata)
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("converting", total=sum(tensor.nbytes for tensor in files.tensors.values()))

@@ -6,9 +6,10 @@ from pyggml.formats import families, hub
 from pyggml.formats.adapters import with_adapter
 from pyggml.formats.gguf_reader import read_gguf
 from pyggml.formats.locate import Source, locate
+from pyggml.formats.mixes import as_mix
 from pyggml.formats.settings import Settings
 from pyggml.formats.stored import ModelFiles
-from pyggml.graph.types import ENCODABLE, Type, as_type
+from pyggml.graph.types import Type
 
 __all__ = ["Source", "open_model"]
 
@@ -16,9 +17,9 @@ __all__ = ["Source", "open_model"]
 def open_model(source: Source, *, quantize: Type | str | None = None, lora: Source | None = None) -> ModelFiles:
     """Read a model's settings and its list of weights, downloading it first if `source` is a hub id.
 
-    With `quantize`, matrices are converted to that type as they are read. `lora` names an adapter to put on top.
+    With `quantize`, matrices are converted to that type or mix as they are read. `lora` names an adapter to put on top.
     """
-    type = None if quantize is None else as_type(quantize, ENCODABLE)
+    mix = None if quantize is None else as_mix(quantize)
     path, name = locate(source)
     if path.is_dir():
         files = families.checkpoint_for(Settings.read(path / "config.json")).read(path, name)
@@ -27,5 +28,6 @@ def open_model(source: Source, *, quantize: Type | str | None = None, lora: Sour
         if files.metadata.get("general.type") == "adapter":
             raise hub.adapter_error(path)
     files = families.upgraded(files)
-    files = files if type is None else files.converted(type)
-    return files if lora is None else with_adapter(files, lora)
+    if lora is not None:
+        return with_adapter(files, lora, mix.applied if mix else None)
+    return files if mix is None else mix.applied(files)

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from pyggml.graph import ops
 from pyggml.graph.leaves import constant
 from pyggml.graph.tensor import Tensor
-from pyggml.graph.types import BF16, F16, F32, FLOATS, Q4_0, Q8_0, Type, row_size
+from pyggml.graph.types import BF16, F16, F32, Type, row_size
 
 if TYPE_CHECKING:
     from pyggml.formats.settings import Settings
@@ -114,7 +114,6 @@ class ModelFiles:
     """A model's settings and weights under GGUF's names, wherever they came from.
 
     `paths` are the files that hold the weights. `folder` is set for a checkpoint, whose tokenizer has its own files.
-    `adapted` names the tensors that an adapter added or changed.
     """
 
     name: str
@@ -122,7 +121,6 @@ class ModelFiles:
     tensors: dict[str, StoredTensor]
     paths: tuple[Path, ...] = ()
     folder: Path | None = None
-    adapted: frozenset[str] = frozenset()
 
     @property
     def settings(self) -> Settings:
@@ -139,19 +137,6 @@ class ModelFiles:
         metadata = self.metadata | {f"{self.metadata['general.architecture']}.{k}": v for k, v in settings.items()}
         metadata = {key: value for key, value in metadata.items() if value is not None}
         return replace(self, metadata=metadata, tensors=self.tensors if tensors is None else tensors)
-
-    def converted(self, type: Type) -> ModelFiles:
-        """The model with its matrices in `type`. What `keeps_precision` stays as it is."""
-        output = "output.weight" if "output.weight" in self.tensors else "token_embd.weight"
-
-        def type_for(name: str, tensor: StoredTensor) -> Type:
-            if keeps_precision(name, tensor) or not (tensor.type in FLOATS or tensor.type.is_quantized):
-                return tensor.type
-            if tensor.ne[0] % type.block_size:
-                return F16 if tensor.type is F32 else tensor.type
-            return Q8_0 if type is Q4_0 and name == output else type  # four bits cost most in the output layer
-
-        return replace(self, tensors={name: t.converted(type_for(name, t)) for name, t in self.tensors.items()})
 
 
 def keeps_precision(name: str, tensor: StoredTensor) -> bool:
