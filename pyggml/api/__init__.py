@@ -9,6 +9,7 @@
 from pyggml.api.asks import Ask, Reply, Served, json_text, parse
 from pyggml.api.chat import ChatAsk
 from pyggml.api.completions import TextAsk
+from pyggml.api.embeddings import EmbeddingsAsk, RerankAsk
 from pyggml.api.errors import ApiError, as_api_error
 from pyggml.api.messages import CountAsk, MessagesAsk
 from pyggml.api.responses import ResponsesAsk
@@ -20,6 +21,8 @@ ROUTES: dict[str, type[Ask]] = {
     "/v1/responses": ResponsesAsk,
     "/v1/messages": MessagesAsk,
     "/v1/messages/count_tokens": CountAsk,
+    "/v1/embeddings": EmbeddingsAsk,
+    "/v1/rerank": RerankAsk,
     "/tokenize": TokenizeAsk,
     "/detokenize": DetokenizeAsk,
 }

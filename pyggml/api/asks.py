@@ -13,8 +13,11 @@ from pyggml.api.errors import ApiError, unsupported
 from pyggml.api.history import History
 from pyggml.api.run import Run
 from pyggml.runtime import LLM
+from pyggml.runtime.encoder import Encoder
 
 Json = dict[str, Any]
+
+MAX_PARTS = 4096  # the answers, or the texts to encode, in one request
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]  # or pydantic describes every bad item, and holds the GIL meanwhile
@@ -25,10 +28,29 @@ Stops = Annotated[Items[Annotated[str, Field(min_length=1, max_length=1024)]], F
 class Served:
     """A model as clients see it."""
 
-    llm: LLM
+    model: LLM | Encoder
     name: str
     separate_reasoning: bool = False  # in a chat completion that does not ask for it
     history: History = field(default_factory=History)
+
+    @property
+    def llm(self) -> LLM:
+        """The model, if it generates."""
+        if not isinstance(self.model, LLM):
+            raise ApiError(404, f"{self.name} is an encoder, which answers only /v1/embeddings or /v1/rerank")
+        return self.model
+
+    @property
+    def encoder(self) -> Encoder:
+        """The model, if it embeds or ranks."""
+        if isinstance(self.model, LLM):
+            raise ApiError(404, f"{self.name} generates text; serve an embedding model or a reranker for this route")
+        return self.model
+
+    @property
+    def max_tokens(self) -> int:
+        """The size of the context, or of an encoder's longest text."""
+        return self.model.context.n_ctx if isinstance(self.model, LLM) else self.model.max_tokens
 
 
 class Reply:
@@ -46,6 +68,11 @@ class Reply:
     def chunks(self) -> Iterator[Json]:
         """The objects of a streamed response."""
         raise NotImplementedError
+
+    def close(self) -> None:
+        """Ends the work that is still to do, from any thread."""
+        if self.run:
+            self.run.close()
 
 
 class Ask(BaseModel):

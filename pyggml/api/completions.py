@@ -8,15 +8,13 @@ from typing import cast
 
 from pydantic import AliasChoices, Field, StrictInt
 
-from pyggml.api.asks import Items, Json, Served
+from pyggml.api.asks import MAX_PARTS, Items, Json, Served
 from pyggml.api.choices import MAX_TOP_LOGPROBS, ChoicesAsk, ChoicesReply
 from pyggml.api.errors import ApiError
 from pyggml.api.run import Step
 from pyggml.runtime import Completion, TokenLogprob
 from pyggml.runtime.prompts import Encoded, Prompt, naming_prompt
 from pyggml.text import Text
-
-MAX_CHOICES = 4096  # `n` times the number of prompts
 
 
 class TextAsk(ChoicesAsk):
@@ -48,8 +46,8 @@ class TextAsk(ChoicesAsk):
         }
 
     def reply(self, served: Served) -> TextReply:
-        if self.n_choices > MAX_CHOICES:
-            message = f"n times the number of prompts is {self.n_choices:,}, and the limit is {MAX_CHOICES:,}"
+        if self.n_choices > MAX_PARTS:
+            message = f"n times the number of prompts is {self.n_choices:,}, and the limit is {MAX_PARTS:,}"
             raise ApiError(400, message, param="prompt")
         prompts = []
         for index, prompt in enumerate(self.prompt):

@@ -42,11 +42,11 @@ class TokenizeAsk(Ask):
     def reply(self, served: Served) -> Reply:
         if [self.content, self.prompt, self.messages].count(None) != 2:
             raise ApiError(400, "give one of content, prompt and messages", param="content")
-        tokenizer, text = served.llm.tokenizer, self.content or self.prompt or ""
+        tokenizer, text = served.model.tokenizer, self.content or self.prompt or ""
         is_short = self.messages is None and len(text) <= CHUNK
         ids = self._ids(tokenizer, text) if is_short else one_at_a_time(lambda: self._ids(tokenizer, text))
         tokens = ({"id": id, "piece": _piece(tokenizer, id)} for id in ids) if self.with_pieces else ids
-        return Reply({"tokens": tokens, "count": len(ids), "max_model_len": served.llm.context.n_ctx})
+        return Reply({"tokens": tokens, "count": len(ids), "max_model_len": served.max_tokens})
 
     def _ids(self, tokenizer: Tokenizer, text: str) -> list[int]:
         if self.messages is not None:
@@ -65,7 +65,7 @@ class DetokenizeAsk(Ask):
     tokens: Items[StrictInt]
 
     def reply(self, served: Served) -> Reply:
-        text = served.llm.tokenizer.decode(self.tokens, special=True)
+        text = served.model.tokenizer.decode(self.tokens, special=True)
         return Reply({"content": text, "prompt": text})
 
 

@@ -37,6 +37,7 @@ def serve(
         raise gg.Error("serving needs the server extra: pip install 'pyggml[server]'")
     if api_key == "":
         raise ValueError("--api-key is empty; give a key, or leave the option out")
+    from pyggml.runtime.encoder import is_encoder
     from pyggml.server import Service, run_server
 
     is_v6 = ":" in host
@@ -45,17 +46,26 @@ def serve(
     except OSError as error:
         reason = str(error.strerror).partition(" (")[0]
         raise gg.Error(f"cannot listen on {host}:{port}: {reason}; choose another --host or --port") from error
-    with (
-        listener,
-        gg.LLM(options.load(source, chat_template), n_seq_max=parallel, draft=drafts.draft, **options.context) as llm,
-    ):
-        llm.generate("Hello", max_tokens=2)  # compiles and packs now, so that the first client does not wait
-        llm.forget()
-        with contextlib.suppress(gg.Error):  # this holds the GIL for long, so no stream should be waiting
-            constraint.engine(llm.tokenizer)
+    with listener, contextlib.ExitStack() as stack:
+        model: gg.LLM | gg.Encoder
+        # Each is run once, which compiles and packs now, so that the first client does not wait.
+        if is_encoder(source):
+            if options.lora:
+                raise ValueError("--lora is not supported for an encoder")
+            model = stack.enter_context(gg.Encoder(source, quantize=options.quantize, n_threads=options.n_threads))
+            model.run(model.tokenize(["Hello"], query="Hello" if model.is_reranker else None, truncate=True))
+            name = model.name
+        else:
+            loaded = options.load(source, chat_template)
+            model = stack.enter_context(gg.LLM(loaded, n_seq_max=parallel, draft=drafts.draft, **options.context))
+            model.generate("Hello", max_tokens=2)
+            model.forget()
+            with contextlib.suppress(gg.Error):  # this holds the GIL for long, so no stream should be waiting
+                constraint.engine(model.tokenizer)
+            name = loaded.name
         service = Service(
-            llm,
-            name=alias or llm.model.name,
+            model,
+            name=alias or name,
             api_key=api_key,
             max_queue=max_queue,
             separate_reasoning=reasoning_format != "none",

@@ -24,6 +24,7 @@ from pyggml.api import ROUTES, ApiError, Ask, Served, as_api_error, json_text
 from pyggml.api.asks import Json
 from pyggml.api.run import MAX_AT_ONCE
 from pyggml.runtime import LLM
+from pyggml.runtime.encoder import Encoder
 from pyggml.server.job import MAX_STALL_SECONDS, Job
 from pyggml.server.metrics import RUN_KEY, Metrics
 
@@ -37,7 +38,7 @@ class Service:
 
     def __init__(
         self,
-        llm: LLM,
+        llm: LLM | Encoder,
         *,
         name: str,
         api_key: str | None = None,
@@ -47,19 +48,11 @@ class Service:
     ) -> None:
         self.llm, self.name, self._api_key = llm, name, api_key
         self._served, self._queue = Served(llm, name, separate_reasoning), _Queue(max_queue)
-        self._max_body = max(MIN_BODY_LIMIT, BODY_BYTES_PER_CELL * llm.context.n_ctx)
+        self._max_body = max(MIN_BODY_LIMIT, BODY_BYTES_PER_CELL * self._served.max_tokens)
         self._card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "pyggml"}
         self._closing = False
         self._deliveries: set[asyncio.Task[None]] = set()
-        self._metrics = Metrics(
-            {
-                "queued_answers": ("Answers that count towards --max-queue.", lambda: self._queue.n_answers),
-                "running_answers": ("Answers in the batch.", lambda: llm.n_running),
-                "waiting_answers": ("Answers that wait for room in the batch.", lambda: llm.n_requests - llm.n_running),
-                "kv_cache_used_cells": ("Cells in use, stored prefixes included.", lambda: llm.context.cache.n_used),
-                "kv_cache_cells": ("The size of the cache.", lambda: llm.context.n_ctx),
-            }
-        )
+        self._metrics = Metrics(llm, lambda: self._queue.n_answers)
 
         self.app, guard = FastAPI(openapi_url=None), [Depends(self._authorize)]
         for path, kind in ROUTES.items():
@@ -95,7 +88,7 @@ class Service:
             raise ApiError(401, message, code="invalid_api_key")
 
     async def _health(self) -> Response:
-        return _json({"status": "ok", "requests": self._queue.n_answers, "n_ctx": self.llm.context.n_ctx})
+        return _json({"status": "ok", "requests": self._queue.n_answers, "n_ctx": self._served.max_tokens})
 
     async def _report(self) -> Response:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
@@ -158,7 +151,7 @@ class Service:
                 departure.cancel()
                 self._deliveries.discard(delivery)
                 await job.close()
-                scope[RUN_KEY] = job.run
+                scope[RUN_KEY] = job.reply and job.reply.run
         finally:
             self._queue.release(ticket)
 

@@ -11,7 +11,6 @@ from starlette.concurrency import run_in_threadpool
 from starlette.types import Message, Send
 
 from pyggml.api import ApiError, Ask, Reply, Served, as_api_error, json_text, parse
-from pyggml.api.run import Run
 
 MAX_STALL_SECONDS = 30  # that a client may leave a response unread
 
@@ -26,7 +25,7 @@ class Job:
     """
 
     def __init__(self, kind: type[Ask], body: bytes, served: Served, admit: Callable[[int], None]) -> None:
-        self.run: Run | None = None
+        self.reply: Reply | None = None
         self._loop = asyncio.get_running_loop()
         self._messages: asyncio.Queue[Message] = asyncio.Queue()
         self._finished, self._abandoned = asyncio.Event(), False
@@ -46,8 +45,8 @@ class Job:
     async def close(self) -> None:
         """Ends the answers that are still running, and waits for the thread."""
         self._abandoned = True
-        if self.run and not self._finished.is_set():
-            await run_in_threadpool(self.run.close)
+        if self.reply and not self._finished.is_set():
+            await run_in_threadpool(self.reply.close)
         await self._finished.wait()
 
     def _work(self, kind: type[Ask], body: bytes, served: Served, admit: Callable[[int], None]) -> None:
@@ -55,8 +54,7 @@ class Job:
         try:
             ask = parse(kind, body)
             admit(ask.n_choices)
-            reply = ask.reply(served)
-            self.run = reply.run
+            self.reply = reply = ask.reply(served)
             if self._abandoned:
                 raise ApiError(400, "the client has left")
             if ask.is_streamed:
@@ -69,8 +67,8 @@ class Job:
         except Exception as error:
             refusal = as_api_error(error)
             last = _whole(refusal.status, json_text(kind.error_body(refusal)))
-        if self.run:
-            self.run.close()
+        if self.reply:
+            self.reply.close()
         self._put(last, is_last=True)
 
     def _put(self, messages: list[Message], *, is_last: bool = False) -> None:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pyggml.api.run import Run
+from pyggml.runtime import LLM
 
 RUN_KEY = "pyggml.run"  # where a route leaves its run in the ASGI scope
 
@@ -26,10 +27,18 @@ _COUNTS = {
 
 
 class Metrics:
-    """`gauges` are read when they are asked for: each name has its description and a function."""
+    """Those of one server. The gauges take no lock, so reading them never waits for a step."""
 
-    def __init__(self, gauges: Mapping[str, tuple[str, Callable[[], float]]]) -> None:
+    def __init__(self, model: object, n_queued: Callable[[], int]) -> None:
         self.registry = registry = CollectorRegistry()
+        gauges = {"queued_answers": ("Answers that count towards --max-queue.", n_queued)}
+        if isinstance(model, LLM):
+            gauges |= {
+                "running_answers": ("Answers in the batch.", lambda: model.n_running),
+                "waiting_answers": ("Answers that wait for room in it.", lambda: model.n_requests - model.n_running),
+                "kv_cache_used_cells": ("Cells in use, stored prefixes included.", lambda: model.context.cache.n_used),
+                "kv_cache_cells": ("The size of the cache.", lambda: model.context.n_ctx),
+            }
         for name, (about, read) in gauges.items():
             Gauge(f"pyggml_{name}", about, registry=registry).set_function(read)
         self._counts = {name: Counter(f"pyggml_{name}", about, registry=registry) for name, about in _COUNTS.items()}

@@ -35,6 +35,9 @@ _SPECS = [
 
 # What most models know, and what those are taught whose template has no format.
 GENERIC = CallSyntax("", '<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>", "\n", "")
+_GENERIC_LIST = CallSyntax(
+    "<tool_call>[", '{"name": "', '", "arguments": ', "}", ", ", "]</tool_call>"
+)  # as SmolLM2 has it
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class Thoughts:
 class Calls:
     """The ways to spell calls, the template's own first, and what it needs of a conversation that has some."""
 
-    syntaxes: tuple[CallSyntax, ...] = (GENERIC,)
+    syntaxes: tuple[CallSyntax, ...] = (GENERIC, _GENERIC_LIST)
     is_native: bool = False  # whether the template writes calls and results
     lists_tools: bool = False
     example: str = '<tool_call>\n{"name": "function_name", "arguments": {"parameter": "value"}}\n</tool_call>'

@@ -61,7 +61,8 @@ class Constraint:
 
     def allows(self, ids: Sequence[int]) -> bool:
         """Whether these tokens could come next."""
-        return self._matcher.validate_tokens(list(ids)) == len(ids)
+        ids = [self._engine.eos_id if id in self._stop_ids else id for id in ids]
+        return self._matcher.validate_tokens(ids) == len(ids)
 
     def _check(self) -> None:
         if self._matcher.is_error():

@@ -11,6 +11,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 MARK = "\ufdd0\ufde7"  # noncharacters, which Unicode keeps for a program's own use
 _LONGEST = 64  # of the unfinished tokens that are looked for at the end of a text
 
@@ -47,6 +49,8 @@ class Escaper:
         """A copy of nested lists and dictionaries, with every string escaped."""
         if isinstance(value, str):
             return self.text(value)
+        if isinstance(value, np.generic | np.ndarray):
+            return self.everything(value.tolist())
         if isinstance(value, Mapping):
             return {self.everything(key): self.everything(item) for key, item in value.items()}
         return [self.everything(item) for item in value] if isinstance(value, list | tuple) else value

@@ -16,6 +16,8 @@ from pyggml.text.values import Schema
 
 Parts = list[Json]  # the first is the whole, and refers to the others by name
 
+MAX_CHARACTERS = 4_000_000
+
 _SPACE = r"/[ \n]{1,4}/?"
 _ANY = "/(?s:.*)/"
 _MAX_DEPTH = 4  # of values in a notation other than JSON; below it, JSON stands in
@@ -80,6 +82,7 @@ class _Rules:
         control = {token: f"<[{id}]>" for token, id in control_tokens_in(tokenizer, markup).items()}
         self._special = control | {ID: f"/{CALL_ID}/", INDEX: "/[0-9]{1,3}/"}
         self._find_special = re.compile(f"({any_of(self._special).pattern})")
+        self._size = 0
         self._names: dict[tuple[str, bool], str] = {}
 
     def part(self, start: str) -> Json:
@@ -87,6 +90,9 @@ class _Rules:
         return {"lark_grammar": "\n".join([f"start: {start}", *rules])}
 
     def add(self, body: str, *, lazy: bool = False) -> str:
+        self._size += len(body)
+        if self._size > MAX_CHARACTERS:  # references can make a small schema unfold without end
+            raise ValueError(f"the tools' grammar is over the limit of {MAX_CHARACTERS:,} characters")
         return self._names.setdefault((body.strip() or '""', lazy), f"r{len(self._names)}")
 
     def literal(self, text: str) -> str:
@@ -105,7 +111,8 @@ class _Rules:
         return f"{self.add(text, lazy=True)} {self.literal(marker[len(first) :])}"
 
     def calls(self) -> str:
-        return " | ".join(self._calls(syntax) for syntax in self._syntaxes)
+        by_trigger = {syntax.trigger: syntax for syntax in reversed(self._syntaxes)}  # the template's own, if it can be
+        return " | ".join(map(self._calls, by_trigger.values()))
 
     def _calls(self, syntax: CallSyntax) -> str:
         opening = syntax.start + syntax.head
@@ -125,7 +132,7 @@ class _Rules:
         if not string_end(syntax):
             raise ValueError("the chat template's format for tool calls cannot be enforced")
         choices, n_shared = [], len(_value_end(syntax, pairs))
-        for option in schema.alternatives():
+        for option in schema.alternatives:
             values = {key: self._pair(value, syntax, pairs, tool) for key, value in option.properties.items()}
             members, may_be_empty = self._members(option, values, pairs.between[n_shared:], pairs)
             choices += [f"{named} {members} {self.literal(syntax.close[n_shared:])}"] if members else []
@@ -148,7 +155,7 @@ class _Rules:
     def _pair(self, schema: Schema, syntax: CallSyntax, pairs: Pairs, tool: Tool) -> str:
         """From the end of a key to the end of its value."""
         end, choices = _value_end(syntax, pairs), []
-        for option in schema.alternatives():
+        for option in schema.alternatives:
             if option.fields.get("type") == "string" and len(pairs.quote) == 1:  # which could not hold its own quote
                 choices.append(
                     f"{self.literal(pairs.other_lead)} {self._json(option, syntax, tool)} {self.literal(end)}"
@@ -167,7 +174,7 @@ class _Rules:
         string_lead, other_lead = map(self.literal, leads)
 
         def inner(schema: Schema) -> str:
-            options = schema.alternatives()
+            options = schema.alternatives
             return self.add(
                 " | ".join(self._value(o, syntax, pairs, tool, (pairs.quote, ""), "", depth + 1) for o in options)
             )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections import deque
 
@@ -34,7 +35,8 @@ class Guide:
         max_tokens: int,
     ) -> None:
         self._tokenizer, self._chat, self._answer, self._stop_ids = tokenizer, chat, answer, stop_ids
-        self._n_prompt = self._n_seen = n_prompt
+        self._n_prompt = self._n_seen = self._call_start = n_prompt
+        self._limit = n_prompt + max_tokens
         self._budget = chat.reasoning_budget if chat else None
         self._active: Constraint | None = None
         self._waiting: Constraint | None = None  # for a call to begin
@@ -95,17 +97,29 @@ class Guide:
                 constraint.accept(id)
 
     def _closing(self, wants_to_stop: bool) -> list[int]:
-        """The tokens that end free text, if it is time. A model that may not stop there would ramble on."""
+        """The tokens that end a thought, a string or the calls, if it is time. A model that may not stop rambles on."""
         chat, active = self._chat, self._active
         if chat and chat.thoughts and self._answer.is_thinking:
             is_spent = self._budget is not None and self._n_seen - self._n_prompt >= self._budget
             if is_spent or (active and wants_to_stop):
                 begun = self._answer.held if chat.thoughts.closer.startswith(self._answer.held) else ""
                 return self._spell(chat.thoughts.closer[len(begun) :])
-        elif chat and chat.calls and active and wants_to_stop and self._answer.state == "call":
-            end = grammar.string_end(chat.calls.syntaxes[0])
-            return self._spell(end) if end and active.allows(self._spell("~\n")) else []
+        elif chat and chat.calls and active and self._answer.state == "call":
+            syntax = chat.calls.syntaxes[0]
+            if wants_to_stop and (end := grammar.string_end(syntax)) and active.allows(self._spell("~\n")):
+                return self._spell(end)
+            if active.allows(self._last_tokens):  # between calls: begin no other that is likely to be cut off
+                n_taken, self._call_start = self._n_seen - self._call_start, self._n_seen
+                return self._last_tokens if self._limit - self._n_seen < n_taken * 3 // 2 else []
+            return []
+        self._call_start = self._n_seen
         return []
+
+    @functools.cached_property
+    def _last_tokens(self) -> list[int]:
+        """Those that follow the last call."""
+        assert self._chat and self._chat.calls  # noqa: PT018
+        return [*self._spell(self._chat.calls.syntaxes[0].end), *sorted(self._stop_ids)[:1]]
 
     def _spell(self, markup: str) -> list[int]:
         """The ids of exactly this text: SentencePiece would add a space at its start, and after a control token."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import json
 import re
 import warnings
@@ -82,25 +83,29 @@ class Schema:
     def __init__(self, schema: Any, root: Mapping[str, Any] | None = None) -> None:
         self.fields: Mapping[str, Any] = schema if isinstance(schema, Mapping) else {}
         self.root = self.fields if root is None else root
+        self._members: dict[str | None, Schema] = {}
 
+    @functools.cached_property
     def alternatives(self) -> list[Schema]:
         """Schemas of one type at most, of which a value fits any: references are followed and unions spread."""
         todo, done = [self.fields], list[Schema]()
         for _ in range(_MAX_ALTERNATIVES):  # references may go round in circles
             if not todo:
                 return done
+            if len(todo) > _MAX_ALTERNATIVES:
+                break
             fields = todo.pop(0)
             key = next((key for key in ("anyOf", "oneOf", "type") if isinstance(fields.get(key), list)), None)
             if isinstance(fields.get("$ref"), str):
                 todo.append(self._referred(fields["$ref"]) | _without(fields, "$ref"))
             elif key:
                 options = [{"type": option} if key == "type" else Schema(option).fields for option in fields[key]]
-                todo += [_without(fields, key) | dict(option) for option in options[:_MAX_ALTERNATIVES]]
+                todo += [_without(fields, key) | dict(option) for option in options]
             elif isinstance(parts := fields.get("allOf"), list) and len(parts) == 1:
                 todo.append(_without(fields, "allOf") | dict(Schema(parts[0]).fields))
             else:
                 done.append(Schema(fields, self.root))
-        return [Schema({})]
+        return [self]
 
     @property
     def constants(self) -> list[Any] | None:
@@ -118,8 +123,7 @@ class Schema:
 
         Some formats write every value `unquoted`, so that only the schema can tell 42 from "42".
         """
-        alternatives = self.alternatives()
-        types = {name for option in alternatives for name in option._types()}
+        alternatives, types = self.alternatives, self._types
         if isinstance(value, str) and (unquoted or not types & {"string", "any"}):
             try:
                 read, end = read_value(value.strip(), 0)
@@ -133,25 +137,37 @@ class Schema:
         if isinstance(value, int | float) and "string" in types and not _fits(value, types):
             return json.dumps(value)
         if isinstance(value, list):
-            items = Schema({"anyOf": [a.fields["items"] for a in alternatives if "items" in a.fields]}, self.root)
-            return [items.typed(item) for item in value]
+            return [self._items.typed(item) for item in value]
         if isinstance(value, dict):
             return {key: self.member(key).typed(item) for key, item in value.items()}
         return value
 
     def member(self, key: str) -> Schema:
         """The schema of an object's member."""
-        listed = [(Schema(option.fields.get("properties")).fields, option.fields) for option in self.alternatives()]
+        listed = [(Schema(option.fields.get("properties")).fields, option.fields) for option in self.alternatives]
         found = [named[key] for named, _ in listed if key in named]
         others = [fields["additionalProperties"] for _, fields in listed if fields.get("additionalProperties")]
-        return Schema({"anyOf": found or others or [{}]}, self.root)
+        return self._members.setdefault(key if found else None, self._any_of(found or others))
+
+    @functools.cached_property
+    def _items(self) -> Schema:
+        return self._any_of([option.fields["items"] for option in self.alternatives if "items" in option.fields])
+
+    def _any_of(self, schemas: list[Any]) -> Schema:
+        return Schema({"anyOf": schemas} if len(schemas) > 1 else next(iter(schemas), {}), self.root)
 
     @property
     def needs_quotes(self) -> bool:
-        """Whether this is a string with more rules than its length."""
-        return self.fields.get("type") == "string" and any(key in self.fields for key in ("pattern", "format", "allOf"))
+        """Whether a string here has more rules than its length."""
+        return not self.constants and any(
+            key in self.fields for key in ("pattern", "format", "allOf", "anyOf", "oneOf", "$ref", "not")
+        )
 
+    @functools.cached_property
     def _types(self) -> set[str]:
+        return {name for option in self.alternatives for name in option._own_types()}
+
+    def _own_types(self) -> set[str]:
         if isinstance(name := self.fields.get("type"), str):
             return {name}
         return {_type_name(value) for value in self.constants} if self.constants else {"any"}

@@ -98,6 +98,11 @@ def test_a_call_that_runs_out_of_tokens_is_text(chat):
     )
 
 
+def test_no_enforced_call_is_begun_that_would_be_cut_off(chat):
+    done = chat("\n".join([NOW] * 9), tools=TOOLS, tool_choice="required", max_tokens=120)
+    assert (done.finish_reason, done.text, len(done.tool_calls) in (2, 3)) == ("tool_calls", "", True)
+
+
 def test_a_thought_stays_inline_unless_the_request_asks(chat):
     said = "<think>Hm.</think> Yes."
     assert (chat(said).text, chat(said).reasoning) == (said, None)

@@ -121,6 +121,14 @@ def test_random_logits_make_a_valid_call_when_one_is_required(tokenizer, seed):
     Trip.model_validate_json(json.dumps(call.arguments), strict=True)
 
 
+def test_a_schema_that_unfolds_without_end_is_refused(tagged, monkeypatch):
+    monkeypatch.setattr(grammar, "MAX_CHARACTERS", 100_000)
+    tagged.tokenizer.chat_template = TEMPLATES["own quotes"]
+    node = {"type": "object", "properties": {f"p{i}": {"$ref": "#/$defs/n"} for i in range(50)}}
+    with pytest.raises(ValueError, match="over the limit"):
+        tagged.chat(ASKED, tools=[{"name": "f", "parameters": node | {"$defs": {"n": node}}}], tool_choice="f")
+
+
 def test_the_grammar_allows_what_the_template_writes(tokenizer):
     tools = [{"name": "book", "parameters": Trip.model_json_schema()}, *TOOLS]
     trip = {"code": "AB", "note": "a b", "kind": "air", "stops": [], "cheap": True, "price": 12}
@@ -151,6 +159,7 @@ def test_the_grammar_allows_what_the_template_writes(tokenizer):
             '<tool_call>{"name": "weather", "arguments": "{\\"city\\": \\"Oslo\\", \\"days\\": 3}"}</tool_call>',
             "",
         ),
+        ("no tools", '<tool_call>[{"name": "weather", "arguments": {"city": "Oslo", "days": 3}}]</tool_call>', ""),
         (
             "channels",
             "<|channel|>commentary<|message|>So.<|over|><|from|>ai"
