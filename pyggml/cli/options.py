@@ -27,7 +27,9 @@ class ModelOptions:
 
     n_ctx: Annotated[int | None, Option("-c", "--ctx-size", min=1, help="Tokens in the KV cache.")] = None
     n_threads: Annotated[int | None, Option("-t", "--threads", min=1, help="By default, the usable cores.")] = None
-    quantize: Annotated[str | None, Option("-q", "--quantize", help="Convert at load: q8_0, q4_0, f16, bf16.")] = None
+    quantize: Annotated[
+        str | None, Option("-q", "--quantize", help="Convert at load, such as q8_0, q4_0 or q4_k_m.")
+    ] = None
     type_k: Annotated[str, Option("-ctk", "--cache-type-k", help="f32, f16, bf16, q8_0 or q4_0.")] = "f16"
     type_v: Annotated[str, Option("-ctv", "--cache-type-v", help="The same for V.")] = "f16"
     n_ubatch: Annotated[int, Option("-ub", "--ubatch-size", min=1, help="Tokens in one pass.")] = 512
