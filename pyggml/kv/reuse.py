@@ -50,7 +50,8 @@ def remember(store: Store, seq: int) -> int | None:
     for other in prefixes.prefixes_of(tokens):
         if not store.recycling or len(prefixes.stored[other]) == len(tokens):
             store.remove(other)
-    prefixes.add(kept, tokens)
+    with store.changing(kept):
+        prefixes.add(kept, tokens)
     if len(prefixes.stored) > MAX_STORED_PREFIXES:
         store.remove(next(iter(prefixes.stored)))
     return kept

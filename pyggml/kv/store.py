@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import os
 import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyggml.errors import ContextFullError, Error, ModelError
+from pyggml.graph.forking import at_fork, is_abandoned
 from pyggml.kv.buffers import LayerBuffers
 from pyggml.kv.cells import CellTable, Integers
 from pyggml.kv.layouts import CacheLayout, CacheSize, Layout, StateLayout, attended_layers
@@ -187,12 +187,9 @@ def check_distinct(positions: Integers, seq: int) -> None:
 def _give_up_busy_stores() -> None:
     """A forked child has only the thread that forked, so a change that another had begun would never end."""
     for store in _stores:
-        if store.lock.acquire(blocking=False):
-            store.lock.release()
-        else:
+        if is_abandoned(store.lock):
             store.lock, store.unusable = threading.RLock(), "was in use by another thread when the process forked"
 
 
 _stores = weakref.WeakSet[Store]()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_give_up_busy_stores)
+at_fork(after_in_child=_give_up_busy_stores)

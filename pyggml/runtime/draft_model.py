@@ -15,7 +15,7 @@ from pyggml.runtime.decoder import Decoder, Run
 from pyggml.runtime.drafts import BUSY, LENGTHS, Drafter, Odds, Prices
 from pyggml.runtime.graphs import Outputs
 from pyggml.runtime.model import Model
-from pyggml.runtime.strategy import NO_SEQUENCE
+from pyggml.runtime.strategy import NO_SEQUENCE, SNAPSHOTS_BEFORE_END
 
 MAX_PADDING = 1024  # models of one family pad their embeddings to different sizes
 CATCH_UP = 128  # the most tokens that the draft model evaluates between two steps of the answer
@@ -55,14 +55,15 @@ class ModelDrafter(Drafter):
         self._usual = 0.8  # how often it has been right lately, whatever it stated
         self._guesses: list[tuple[int, float]] = []  # the latest, each with its probability
         self._start = 0  # their position
+        self._marks: list[int] = []  # where recurrent layers keep a snapshot for a chat's next turn
 
-    def prepare(self, tokens: array[int], load: int) -> None:
+    def prepare(self, tokens: array[int]) -> None:
+        self._marks = [len(tokens) - SNAPSHOTS_BEFORE_END[-1]]
         if len(self._store.full.sequences) - len(self._store.prefixes.stored) < BUSY:
             with self._giving_up():
                 self._evaluate(tokens[: self._decoder.n_trained], self._decoder.n_ubatch, 0)
 
     def release(self) -> None:
-        self._store.repair()
         reuse.release(self._store, self._seq)
         self._seq, self._guesses = NO_SEQUENCE, []
 
@@ -75,7 +76,6 @@ class ModelDrafter(Drafter):
         chances: list[float] = []
         with self._giving_up():
             self._start, guess = len(tokens), self._evaluate(tokens, CATCH_UP, 1)
-            self._store.anchors[self._seq] = len(tokens)
             while guess and guess[0] < self._n_vocab:
                 self._guesses.append(guess)
                 chances.append(self._odds.chance(guess[1]))
@@ -111,13 +111,14 @@ class ModelDrafter(Drafter):
         if self._seq == NO_SEQUENCE:
             self._seq = self._store.new_sequence()
             reuse.reuse(self._store, np.array(tokens[:-1], np.int64), self._seq)
-        self._store.anchors.pop(self._seq, None)
+        self._store.anchors[self._seq] = len(tokens) - 1
         missing = tokens[self._store.full.next_position(self._seq) :]
         known = array("i", [token if token < self._n_vocab else 0 for token in missing[:at_most]])
         return self._step(known, n_logits * (len(missing) <= at_most)) if known else None
 
     def _step(self, tokens: array[int], n_logits: int) -> tuple[int, float] | None:
-        graph = self._decoder.decode([Run(self._seq, tokens, n_logits)], Outputs(n_best=min(N_BEST, self._n_vocab)))
+        run = Run(self._seq, tokens, n_logits, marks=self._marks)
+        graph = self._decoder.decode([run], Outputs(n_best=min(N_BEST, self._n_vocab)))
         if not n_logits:
             return None
         ids, logits = graph.best(0)

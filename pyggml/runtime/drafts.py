@@ -96,7 +96,7 @@ class Drafter:
     def __init__(self, prices: Prices) -> None:
         self._prices, self._lookup = prices, Lookup()
 
-    def prepare(self, tokens: array[int], load: int) -> None:
+    def prepare(self, tokens: array[int]) -> None:
         """Is told how far the prompt has been evaluated."""
 
     def guess(self, tokens: array[int], limit: int, load: int) -> list[int]:

@@ -34,7 +34,7 @@ class Generation(Strategy):
             return [run]
         n_tokens = len(request.tokens)
         if n_tokens == request.n_prompt:
-            self._drafter.prepare(request.tokens[: self._store.full.next_position(self.seq) + len(run.tokens)], load)
+            self._drafter.prepare(request.tokens[: self._store.full.next_position(self.seq) + len(run.tokens)])
         elif len(run.tokens) == run.n_logits == 1:
             share = min(room, self._decoder.n_ubatch // load, request.limit - n_tokens)
             self._draft = self._drafter.guess(request.tokens, share - 1, load)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import weakref
 from collections.abc import Callable
 
 from pyggml.errors import Error
+from pyggml.graph.forking import at_fork
 
 
 class Turns:
@@ -64,5 +64,4 @@ def _reset_all() -> None:
 
 
 _all = weakref.WeakSet[Turns]()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reset_all)
+at_fork(after_in_child=_reset_all)

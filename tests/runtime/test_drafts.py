@@ -107,8 +107,9 @@ def test_a_schema_holds_under_drafts():
     assert got.accepted_tokens
 
 
-def test_a_draft_that_does_not_fit_gives_way():
-    drafting, plain = pair("llama", n_ctx=64)
+@pytest.mark.parametrize("name", ["llama", "qwen3.5"])
+def test_a_draft_that_does_not_fit_gives_way(name):
+    drafting, plain = pair(name, draft=name == "llama" or model(name), n_ctx=64)
     for llm in (drafting, plain):
         llm.context.decode([5] * 15)
     assert drafting.generate(PROMPT, logit_bias={300: 100}) == plain.generate(PROMPT, logit_bias={300: 100})
