@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import pyggml
-from pyggml.cli import bench, chat, convert, embed, inspect, perplexity, run, serve
+from pyggml.cli import batch, bench, chat, convert, embed, inspect, perplexity, run, serve
 from pyggml.cli.command import as_command
 
 app = typer.Typer(
@@ -25,6 +25,7 @@ for function in (
     run.run,
     serve.serve,
     embed.embed,
+    batch.batch,
     inspect.inspect,
     convert.convert,
     bench.bench,

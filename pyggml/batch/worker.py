@@ -1,0 +1,124 @@
+"""One model that answers rows, many at a time."""
+
+from __future__ import annotations
+
+import collections
+import queue
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Self
+
+import numpy as np
+
+from pyggml.api import ROUTES, ApiError, Served, as_api_error, parse
+from pyggml.batch.rows import read_row, request_of, result_row
+from pyggml.formats.locate import Source
+from pyggml.graph.types import Type
+from pyggml.runtime import LLM, load
+from pyggml.runtime.encoder import Encoder, is_encoder
+from pyggml.runtime.graphs import Floats
+from pyggml.runtime.scheduler import MAX_RUNNING
+from pyggml.text.framing import Tokens
+
+IN_FLIGHT = 2 * MAX_RUNNING  # rows; those that wait take a place in the batch as soon as it is free
+
+
+class Worker:
+    """Answers lines of OpenAI's Batch format as the server would answer their bodies. A bad one gets an error row.
+
+    `quantize`, `lora` and `repack` are as for `load`, and other keywords go to `LLM`. An embedding model takes only
+    `quantize` and `n_threads`. For Ray Data's `map_batches`, a call adds a "result" column for the lines in `column`.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        *,
+        column: str = "text",
+        name: str | None = None,
+        chat_template: str | None = None,
+        quantize: Type | str | None = None,
+        lora: Source | None = None,
+        repack: bool | None = None,
+        **options: Any,
+    ) -> None:
+        self._engine: LLM | Encoder
+        if is_encoder(source):
+            if lora is not None:
+                raise ValueError("an embedding model takes no adapter; leave out lora")
+            self._engine = _SharedEncoder(source, quantize=quantize, n_threads=options.get("n_threads"))
+            self._served = Served(self._engine, name or self._engine.name)
+        else:
+            model = load(source, quantize=quantize, lora=lora, repack=repack)
+            if chat_template:
+                model.tokenizer.chat_template = chat_template
+            self._engine = LLM(model, **{"n_ctx": 8192, "n_seq_max": 16} | options)
+            self._served = Served(self._engine, name or model.name)
+        self._column, self._threads = column, ThreadPoolExecutor(IN_FLIGHT, "pyggml-row")
+
+    def results(self, lines: Iterable[str]) -> Iterator[str]:
+        """A result for each line, in the order in which they finish. It reads only a little ahead."""
+        finished, n_running = queue.SimpleQueue[Future[str]](), 0
+        for line in lines:
+            self._threads.submit(self._result, line).add_done_callback(finished.put)
+            n_running += 1
+            while n_running == IN_FLIGHT or not finished.empty():
+                n_running -= 1
+                yield finished.get().result()
+        for _ in range(n_running):
+            yield finished.get().result()
+
+    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        if self._column not in batch:
+            raise KeyError(f"the batch has no column {self._column!r}; give column= one of {', '.join(batch)}")
+        results = list(self._threads.map(self._result, batch[self._column]))
+        return {**batch, "result": np.array(results, object)}
+
+    def _result(self, line: str) -> str:
+        custom_id = None
+        try:
+            row = read_row(line)
+            custom_id = row["custom_id"]
+            url, body = request_of(row)
+            ask = parse(ROUTES[url], body)
+            if ask.is_streamed:
+                raise ApiError(400, "a batch job cannot stream; leave out stream", param="stream")
+            return result_row(custom_id, ask.reply(self._served).whole())
+        except Exception as error:
+            return result_row(custom_id, as_api_error(error))
+
+    def close(self) -> None:
+        """Ends the rows that are still running, and frees the model."""
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._engine.close()
+        self._threads.shutdown()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class _SharedEncoder(Encoder):
+    """The thread that has the turn also runs the texts of all who wait: one row would leave a pass mostly empty."""
+
+    def __init__(self, source: Source, **options: Any) -> None:
+        super().__init__(source, **options)
+        self._waiting, self._turn = collections.deque[tuple[Sequence[Tokens], Future[Floats]]](), threading.Lock()
+
+    def run(self, texts: Sequence[Tokens], progress: Callable[[int], object] = lambda n_texts: None) -> Floats:
+        own = Future[Floats]()
+        self._waiting.append((texts, own))
+        with self._turn:
+            calls = [] if own.done() else [self._waiting.popleft() for _ in range(len(self._waiting))]
+            try:
+                rows = super().run([text for texts, _ in calls for text in texts], progress) if calls else np.empty(0)
+                for texts, future in calls:
+                    future.set_result(rows[: len(texts)])
+                    rows = rows[len(texts) :]
+            except Exception as error:
+                for _, future in calls:
+                    future.set_exception(error)
+        return own.result()
