@@ -1,8 +1,9 @@
 """The time from starting Python to the first token, and the peak of resident memory after 32 more.
 
-    python benchmarks/first_token.py MODEL.gguf [--prompt 16] [--no-repack]
+    python benchmarks/first_token.py MODEL.gguf [--prompt 16] [--no-repack] [--cold]
 
 Each run is a new process. The first one is not counted: it fills the kernel cache and the system's file cache.
+With --cold, each has an empty kernel cache, as after installing.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 
 CHILD = """
@@ -24,9 +26,11 @@ print(first, 32 / (time.time() - first), peak, context.cache.k_bytes + context.c
 """
 
 
-def run(*arguments):
-    start = time.time()
-    first, *rest = map(float, subprocess.check_output([sys.executable, "-c", CHILD, *map(str, arguments)]).split())
+def run(cold, *arguments):
+    with tempfile.TemporaryDirectory() as empty:
+        environment, start = os.environ | ({"PYGGML_CACHE": empty} if cold else {}), time.time()
+        printed = subprocess.check_output([sys.executable, "-c", CHILD, *map(str, arguments)], env=environment)
+    first, *rest = map(float, printed.split())
     return first - start, *rest
 
 
@@ -34,11 +38,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("--repack", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--cold", action="store_true")
     parser.add_argument("--prompt", type=int, default=16)
     parser.add_argument("--runs", type=int, default=5)
     args = parser.parse_args()
 
-    runs = [run(args.model, args.repack, args.prompt) for _ in range(args.runs + 1)][1:]
+    runs = [run(args.cold, args.model, args.repack, args.prompt) for _ in range(args.runs + 1)][1:]
     seconds, speed, peak, cache = map(statistics.median, zip(*runs, strict=True))
     print(f"first token of a {args.prompt}-token prompt after {seconds:.2f} s, then {speed:.1f} tokens a second")
     print(

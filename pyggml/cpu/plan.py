@@ -17,6 +17,7 @@ Memory = Callable[[Tensor], Bytes]  # finds the bytes of a step's argument
 Kernel = int | Callable[[Memory], None]  # an address, or Python that the calling thread runs once, after the level
 
 MIN_TASK_NS = 1500  # a shorter task is not worth handing to another core
+MIN_SHARE_NS = 400  # once a step is handed out at all
 TASKS_A_THREAD = 8  # enough for the others to take over from a slow core
 MAX_TASK_NS = 100_000  # long steps have more, since the other threads wait for the last one
 MAX_TASKS = 1 << 16  # keeps the kernels' arithmetic on task numbers inside 64 bits
@@ -77,6 +78,8 @@ class Plan:
         )
         if worthwhile > self.n_threads:
             worthwhile -= worthwhile % self.n_threads
+        elif worthwhile > 1:  # the threads meet after it in any case, so idle ones may as well take a small part
+            worthwhile = min(self.n_threads, int(nanoseconds / MIN_SHARE_NS))
         return min(count, max(worthwhile, 1) if self.n_threads > 1 else 1)
 
     def failure(self, error: Callable[[int], Exception]) -> int:

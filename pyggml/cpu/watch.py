@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import cffi
 import numpy as np
+from numpy.typing import NDArray
 
 from pyggml.cpu.arguments import Written, arguments, at
 from pyggml.cpu.compile import compile_graph
@@ -18,7 +19,7 @@ from pyggml.cpu.kernel_cache import Body, kernel
 from pyggml.cpu.kernels.custom import operands
 from pyggml.cpu.plan import KernelStep, Memory, table
 from pyggml.cpu.program import Program
-from pyggml.cpu.simd import call_address
+from pyggml.cpu.simd import call_address, peek
 from pyggml.errors import Error
 from pyggml.graph.ops.views import VIEW_OPS
 from pyggml.graph.storage import Arena
@@ -40,6 +41,26 @@ def stamp() -> Body:
         call_address(clock, at(out), _TIME_UTC)
 
     return run
+
+
+@kernel
+def task_timer() -> Body:
+    def run(tasks: int, n_tasks: int, clock: int, stamps: int) -> None:
+        call_address(clock, stamps, _TIME_UTC)
+        for index in range(n_tasks):
+            row = tasks + 40 * index
+            call_address(peek(row), peek(row + 8), peek(row + 16), peek(row + 24), peek(row + 32))
+            call_address(clock, stamps + 16 * (index + 1), _TIME_UTC)
+
+    return run
+
+
+def timed_tasks(tasks: NDArray[np.int64]) -> NDArray[np.float64]:
+    """Runs tasks in order, each a row of a kernel and its four arguments. Gives their seconds."""
+    stamps = np.zeros((len(tasks) + 1, 2), np.int64)
+    run: Any = cffi.FFI().cast("void (*)(int64_t, int64_t, int64_t, int64_t)", task_timer())
+    run(tasks.ctypes.data, len(tasks), _clock(), stamps.ctypes.data)
+    return np.asarray(np.diff(stamps[:, 0]) + 1e-9 * np.diff(stamps[:, 1]))
 
 
 @functools.cache

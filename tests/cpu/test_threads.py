@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import cffi
 import numpy as np
 import psutil
 import pytest
@@ -49,9 +50,23 @@ def test_short_steps_take_no_level_of_their_own():
     np.testing.assert_allclose(graph[x], 2048, rtol=1e-3)
 
 
-def test_on_windows_a_waiting_thread_never_sleeps_until_the_clock_ticks():
-    kernel32 = SimpleNamespace(SwitchToThread="yield", Sleep="sleep")
-    assert threads.ways_to_wait("win32", kernel32) == ("yield", "sleep", 0)
+def test_on_windows_a_thread_that_waits_long_never_sleeps_until_the_clock_ticks(monkeypatch):
+    ffi, sleeps, has_slept = cffi.FFI(), [], threading.Event()
+    sleep = ffi.callback("void(unsigned)", lambda milliseconds: (sleeps.append(milliseconds), has_slept.set())[1])
+    kernel32 = SimpleNamespace(SwitchToThread=ffi.callback("void(void)", lambda: None), Sleep=sleep)
+
+    @ffi.callback("void(void *, void *, int, int, void *)")
+    def slow(dst, a, ith, nth, userdata):
+        has_slept.wait(60 * ith)
+
+    graph, ways_to_wait = gg.Graph(gg.map_custom1(gg.tensor([0.0]), slow, 2)), threads.ways_to_wait
+    threads._dismiss_idle_teams()
+    monkeypatch.setattr(threads, "ways_to_wait", lambda *_: ways_to_wait("win32", kernel32))
+    try:
+        graph.compute(n_threads=2)
+    finally:
+        threads._dismiss_idle_teams()
+    assert set(sleeps) == {0}
 
 
 def test_graphs_run_from_several_threads_at_once():
