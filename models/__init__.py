@@ -23,7 +23,7 @@ def register(
     """From now on, loads files whose `general.architecture` is `name` with this subclass of `nn.Transformer`.
 
     `checkpoints` has a subclass of `nn.Checkpoint` for each `model_type` that translates to it. `upgrade` brings files
-    in an older layout up to date. Registering a name again replaces only what is given.
+    in an older or another converter's layout up to date. Registering a name again replaces only what is given.
     """
     if not (isinstance(name, str) and isinstance(architecture, type) and issubclass(architecture, nn.Transformer)):
         raise TypeError(f"register takes a name and a subclass of nn.Transformer, not {name!r} and {architecture!r}")

@@ -228,7 +228,8 @@ def upgrade(files: nn.ModelFiles) -> nn.ModelFiles:
     """Checkpoints and older GGUF files hold one `attn_kv_b`: for each head, K's rows and then V's."""
     old, tensors = files.settings, dict(files.tensors)
     keys: dict[str, Any] = {}
-    is_glm = old.values.get("block_count") in (47, 48) and old.values.get("vocab_size") == 154880
+    n_vocab = tensors["token_embd.weight"].ne[-1] if "token_embd.weight" in tensors else old.values.get("vocab_size")
+    is_glm = old.values.get("block_count") in (47, 48) and n_vocab == 154880
     if is_glm and not old.values.get("expert_gating_func"):  # its first files do not say
         keys["expert_gating_func"] = SIGMOID
     for name in [name for name in tensors if name.endswith(".attn_kv_b.weight")]:
@@ -247,6 +248,17 @@ def upgrade(files: nn.ModelFiles) -> nn.ModelFiles:
     return files.changed(keys, tensors)
 
 
+def from_ollama(files: nn.ModelFiles) -> nn.ModelFiles:
+    """Ollama's GLM has an architecture of its own, in which the plain and the `_mla` lengths have changed places."""
+    old = files.settings
+    rank, n_rope = old.size("attention.kv_lora_rank"), old.size("rope.dimension_count")
+    sizes = {"head_count_kv": 1, "key_length": rank + n_rope, "value_length": rank}
+    sizes |= {f"{part}_length_mla": old.size(f"attention.{part}_length") for part in ("key", "value")}
+    keys = {f"attention.{key}": n for key, n in sizes.items()} | {"expert_gating_func": SIGMOID}
+    return upgrade(files.renamed("deepseek2").changed(keys))
+
+
+register("glm4moelite", DeepSeek2, upgrade=from_ollama)
 register(
     "deepseek2",
     DeepSeek2,

@@ -1,6 +1,7 @@
 """gpt-oss: a window in every other block, attention sinks, and experts with biases and a clamped activation."""
 
 import functools
+import re
 from typing import Any
 
 import pyggml as gg
@@ -65,4 +66,18 @@ class Checkpoint(nn.Checkpoint):
         return convert(name.replace("gate_up", "gate"), gate) | convert(name.replace("gate_up", "up"), up)
 
 
+OLLAMAS_NAMES = {"attn_out": "attn_output", "ffn_norm": "post_attention_norm", "attn_sinks": "attn_sinks.weight"}
+
+
+def from_ollama(files: nn.ModelFiles) -> nn.ModelFiles:
+    """Ollama has its own names for the architecture and for three weights, and leaves two settings out."""
+    if any("gate_up" in name for name in files.tensors):
+        raise files.settings.error("this is Ollama's first layout of gpt-oss, which is not supported; pull it again")
+    own = re.compile(r"\b(attn_out|ffn_norm)\b|\battn_sinks$")
+    tensors = {own.sub(lambda match: OLLAMAS_NAMES[match[0]], name): t for name, t in files.tensors.items()}
+    keys = {"rope.scaling.type": "yarn", "expert_feed_forward_length": files.settings.size("feed_forward_length")}
+    return files.renamed("gpt-oss").changed(keys | dict(files.settings.values), tensors)
+
+
+register("gptoss", GptOss, upgrade=from_ollama)
 register("gpt-oss", GptOss, checkpoints={"gpt_oss": Checkpoint})

@@ -1,6 +1,7 @@
 """Llama 2 and 3, Mistral, Mixtral and SmolLM: the plain transformer that the other files vary."""
 
 import dataclasses
+import re
 from typing import Any
 
 import numpy as np
@@ -129,4 +130,22 @@ class MixtralCheckpoint(MistralCheckpoint):
         return super().keys() | self.expert_keys("num_experts", "num_local_experts")
 
 
-register("llama", Llama, checkpoints={"llama": Checkpoint, "mistral": MistralCheckpoint, "mixtral": MixtralCheckpoint})
+def stack_experts(files: nn.ModelFiles) -> nn.ModelFiles:
+    """The first Mixtral files hold each expert by itself, as `ffn_gate.0.weight` and so on."""
+    tensors = dict(files.tensors)
+    for first in filter(None, map(re.compile(r"(blk\.\d+\.ffn_\w+)\.0\.weight").fullmatch, files.tensors)):
+        parts: list[nn.StoredTensor] = []
+        while part := tensors.pop(f"{first[1]}.{len(parts)}.weight", None):
+            parts.append(part)
+        if len({(part.type, part.ne) for part in parts}) > 1:
+            raise files.settings.error(f"the experts of {first[1]} differ in shape or type")
+        tensors[f"{first[1]}_exps.weight"] = nn.StoredTensor.stacked(parts)
+    return files.changed({}, tensors)
+
+
+register(
+    "llama",
+    Llama,
+    checkpoints={"llama": Checkpoint, "mistral": MistralCheckpoint, "mixtral": MixtralCheckpoint},
+    upgrade=stack_experts,
+)

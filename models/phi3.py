@@ -100,4 +100,12 @@ class Checkpoint(nn.Checkpoint):
         return tensors
 
 
-register("phi3", Phi3, checkpoints={"phi3": Checkpoint})
+def upgrade(files: nn.ModelFiles) -> nn.ModelFiles:
+    """Some converters name the scaling, although its factors say it all."""
+    is_named = (
+        files.settings.values.get("rope.scaling.type") == "longrope" and "rope_factors_long.weight" in files.tensors
+    )
+    return files.changed({"rope.scaling.type": None, "rope.scaling.factor": None}) if is_named else files
+
+
+register("phi3", Phi3, checkpoints={"phi3": Checkpoint}, upgrade=upgrade)

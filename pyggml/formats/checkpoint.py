@@ -117,8 +117,9 @@ class Checkpoint:
 
     def window_keys(self, period: int) -> Keys:
         """The window and, unless just the last layer of each `period` sees everything, which layers have it."""
-        keys: Keys = {"attention.sliding_window": self.config.size("sliding_window")}
         windowed = self.layers_of("sliding_attention", "full_attention")
+        is_unused = windowed and not any(windowed) and "sliding_window" not in self.config
+        keys: Keys = {"attention.sliding_window": 0 if is_unused else self.config.size("sliding_window")}
         if windowed and windowed != [(i + 1) % period != 0 for i in range(self.n_layer)]:
             keys["attention.sliding_window_pattern"] = windowed
         return keys
@@ -220,8 +221,10 @@ class Checkpoint:
                 if int(layer[1]) < n_layer + config.get("num_nextn_predict_layers", int, 0):
                     continue  # a layer for speculative decoding
                 raise config.error(f"num_hidden_layers is {n_layer}, but the weights include {original!r}")
+            if 0 in tensor.ne:
+                continue  # such as the shared experts of a model that has none
             name = self.gguf_name(original)
-            if not 1 <= len(tensor.ne) <= 3 or 0 in tensor.ne:
+            if not 1 <= len(tensor.ne) <= 3:
                 raise config.error(f"the weight {original!r} has the impossible shape {list(tensor.ne[::-1])}")
             if expert := EXPERT.search(original):
                 experts[name][int(expert[1])] = tensor
@@ -230,7 +233,7 @@ class Checkpoint:
         for name, parts in experts.items():
             if sorted(parts) != list(range(len(parts))) or len({(part.type, part.ne) for part in parts.values()}) > 1:
                 raise config.error(f"some experts of {name} are missing, or differ in shape or type")
-            tensors[name] = _stacked([parts[i] for i in range(len(parts))])
+            tensors[name] = StoredTensor.stacked([parts[i] for i in range(len(parts))])
         return tensors
 
 
@@ -239,10 +242,6 @@ def _rounded(value: Any) -> Any:
     if isinstance(value, list):
         return [_rounded(item) for item in value]
     return float(np.float32(min(value, 3e38))) if isinstance(value, float) else value
-
-
-def _stacked(parts: list[StoredTensor]) -> StoredTensor:
-    return StoredTensor(parts[0].type, (*parts[0].ne, len(parts)), lambda: np.concatenate([p.read() for p in parts]))
 
 
 def _equal(a: StoredTensor, b: StoredTensor) -> bool:

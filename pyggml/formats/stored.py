@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -39,6 +39,11 @@ class StoredTensor:
         """Numbers that are at hand, as a type of floats."""
         array = np.asarray(values, type.dtype, order="C")
         return cls(type, array.shape[::-1], lambda: as_bytes(array))
+
+    @classmethod
+    def stacked(cls, parts: Sequence[StoredTensor]) -> StoredTensor:
+        """Tensors of one type and shape, along a new outermost dimension."""
+        return cls(parts[0].type, (*parts[0].ne, len(parts)), lambda: np.concatenate([part.read() for part in parts]))
 
     @classmethod
     def product(cls, a: StoredTensor, b: StoredTensor) -> StoredTensor:
@@ -131,6 +136,12 @@ class ModelFiles:
         return Settings(
             {k.removeprefix(prefix): v for k, v in self.metadata.items() if k.startswith(prefix)}, self.name
         )
+
+    def renamed(self, architecture: str) -> ModelFiles:
+        """The model with another name for its architecture, and so for the prefix of its settings."""
+        old = f"{self.metadata['general.architecture']}."
+        others = {key: value for key, value in self.metadata.items() if not key.startswith(old)}
+        return replace(self, metadata=others | {"general.architecture": architecture}).changed({**self.settings.values})
 
     def changed(self, settings: dict[str, Any], tensors: dict[str, StoredTensor] | None = None) -> ModelFiles:
         """The model with these `settings` set, or removed if they are None, and with `tensors` for all of its own."""

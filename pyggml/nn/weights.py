@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from typing import Any, TypeVar
 
 import numpy as np
@@ -209,9 +210,13 @@ def refuse_leftovers(weights: Weights) -> None:
     """A weight or setting that the architecture did not ask for would be ignored, and the results would be wrong."""
     architecture = weights._architecture
     n_blocks, n_draft = weights.size("block_count"), weights.setting("nextn_predict_layers", int, 0)
-    drafts = tuple(f"blk.{i}." for i in range(n_blocks - n_draft, n_blocks))  # these only guess tokens further ahead
-    skipped = (*drafts, *_OTHER_MODELS)
-    unused = [name for name in weights._tensors if name not in weights._used and not name.startswith(skipped)]
+
+    def is_spare(name: str) -> bool:
+        block = re.match(r"blk\.(\d{1,10})\.", name)
+        is_draft = block and n_blocks - n_draft <= int(block[1]) < n_blocks  # it only guesses tokens further ahead
+        return bool(is_draft) or name.startswith(_OTHER_MODELS) or not weights._tensors[name].nbytes
+
+    unused = [name for name in weights._tensors if name not in weights._used and not is_spare(name)]
     if unused and all(".lora_" in name for name in unused):
         raise weights.error(f"the adapter does not fit: it changes {unused[0][:-7]!r:.80}, which the model lacks")
     if unused:

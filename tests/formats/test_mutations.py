@@ -1,4 +1,6 @@
-"""Whatever is done to a model's files, it runs or gives a ModelError. PYGGML_MUTATIONS sets the number of tries."""
+"""Whatever is done to a model's files, it runs or gives a ModelError. PYGGML_MUTATIONS sets the number of tries,
+and PYGGML_MUTATE names further reference models.
+"""
 
 import contextlib
 import json
@@ -17,7 +19,9 @@ import pyggml as gg
 from pyggml.formats import open_model
 from tests.formats.files import REFERENCE, checkpoint_copy
 
-pytestmark = pytest.mark.parametrize("model", ["llama", "qwen3", "gemma3", "deepseek-v3"])
+pytestmark = pytest.mark.parametrize(
+    "model", ["llama", "qwen3", "gemma3", "deepseek-v3", *os.environ.get("PYGGML_MUTATE", "").split()]
+)
 tries = settings(max_examples=int(os.environ.get("PYGGML_MUTATIONS", 25)))
 
 NUMBERS = st.sampled_from([0, 1, 2, 3, 8, 9, 31, 32, 64, 255, 2**16, 2**31 - 1, 2**31, 2**32 - 1, 2**63, 2**64 - 1])

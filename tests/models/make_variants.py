@@ -23,7 +23,7 @@ def load(folder):
 
 def logits_of(model):
     with torch.no_grad():
-        return model.eval()(torch.tensor([TOKENS])).logits[0].numpy()
+        return model.eval()(torch.tensor([TOKENS]), use_cache=False).logits[0].numpy()
 
 
 def main(work):

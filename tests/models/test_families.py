@@ -39,9 +39,11 @@ def test_options_match_transformers(tmp_path, name):
     assert nmse(context.decode(variants.TOKENS[40:], n_logits=5), logits[-5:]).max() < 1e-7
 
 
-def test_gpt2_continues_a_text(gpt2):
-    with gg.LLM(gpt2, n_ctx=64) as llm:
-        assert llm.generate("One, two, three, four,", temperature=0, max_tokens=4).text == " five, six,"
+def test_gpt2_continues_a_text_as_in_transformers(gpt2):
+    done = gg.LLM(gpt2).generate(
+        "Alan Turing theorized that computers would one day become", temperature=0, max_tokens=8
+    )
+    assert done.text == " the most powerful machines on the planet."
 
 
 @pytest.mark.parametrize("name", ["smollm3", "gemma4", "gpt-oss", "phi3"])
@@ -91,6 +93,63 @@ def test_ollamas_gemma_3(tmp_path, length, is_scaled):
     if not is_scaled:
         logits = changed("gemma3", {"gemma3.rope.scaling.factor": 1.0}).context().decode(tokens, n_logits=None)
     assert nmse(loaded.context().decode(tokens, n_logits=None), logits).max() < 5e-5
+
+
+def assert_runs_as(name, path, metadata, arrays):
+    tokens, logits = expected(name)
+    assert_close(gg.load(write_gguf(path / "m.gguf", metadata, arrays)).context().decode(tokens, n_logits=None), logits)
+
+
+def test_ollamas_gpt_oss(tmp_path):
+    metadata, arrays = gguf_arrays("gpt-oss")
+    lacking = ("scaling.type", "expert_feed_forward_length", "truncate", "beta_fast", "beta_slow")
+    metadata = {key.replace("gpt-oss", "gptoss"): v for key, v in metadata.items() if not key.endswith(lacking)}
+    for ours, theirs in (("attn_output", "attn_out"), ("post_attention_norm", "ffn_norm"), ("sinks.weight", "sinks")):
+        arrays = {name.replace(ours, theirs): array for name, array in arrays.items()}
+    assert_runs_as("gpt-oss", tmp_path, metadata | {"general.architecture": "gptoss"}, arrays)
+
+
+def test_ollamas_glm(tmp_path):
+    metadata, arrays = gguf_arrays("glm4-moe-lite")
+    metadata = {key.replace("deepseek2", "glm4moelite"): v for key, v in metadata.items() if "gating" not in key}
+    sizes = {"head_count_kv": 3, "key_length": 32, "value_length": 32, "key_length_mla": 80, "value_length_mla": 64}
+    metadata |= {f"glm4moelite.attention.{key}": n for key, n in sizes.items()}
+    assert_runs_as("glm4-moe-lite", tmp_path, metadata | {"general.architecture": "glm4moelite"}, arrays)
+
+
+def test_an_early_mixtral_file_with_each_expert_by_itself(tmp_path):
+    metadata, arrays = gguf_arrays("mixtral")
+    for name in [name for name in arrays if "_exps" in name]:
+        arrays |= {name.replace("_exps", f".{i}"): expert for i, expert in enumerate(arrays.pop(name))}
+    assert_runs_as("mixtral", tmp_path, metadata, arrays)
+
+
+def test_a_state_does_not_pass_between_longropes_two_sets_of_factors(tmp_path):
+    loaded = gg.load(variants.checkpoint(tmp_path, "phi3-short")[0])
+    short = loaded.context(n_ctx=64)
+    short.decode([5, 6])
+    short.save(tmp_path / "state")
+    with pytest.raises(gg.ModelError):
+        loaded.context(n_ctx=65).restore(tmp_path / "state")
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize("name", MORE_MODELS)
+def test_llama_cpp_runs_a_converted_checkpoint_as_it_runs_its_own_conversion(tmp_path, name):
+    from pyggml.cli.convert import convert
+
+    llama_cpp = pytest.importorskip("llama_cpp")
+    convert(str(REFERENCE / name), tmp_path / "m.gguf")
+    tokens, logits = expected(name)
+
+    def peer(path):
+        llama = llama_cpp.Llama(str(path), n_ctx=128, n_threads=1, logits_all=True, verbose=False)
+        llama.eval(tokens)
+        return llama.scores[:80].copy()
+
+    limit = 1e-3 if "mxfp4" in name else 1e-4
+    assert np.median(nmse(peer(tmp_path / "m.gguf"), peer(REFERENCE / name / "model.gguf"))) < limit
+    assert np.median(nmse(gg.load(tmp_path / "m.gguf").context().decode(tokens, n_logits=None), logits)) < limit
 
 
 def test_an_early_glm_file_routes_by_sigmoid(tmp_path):

@@ -82,7 +82,8 @@ CONFIGS = {
         mlp_layer_types=["sparse", "dense", "sparse"], rope_parameters=YARN | dict(mscale=0.5, mscale_all_dim=1.5),
     ),
     "glm-halved-rope": config(
-        "glm4_moe_lite", GLM, rope_interleave=False, q_lora_rank=None, norm_topk_prob=False, rope_parameters=YARN
+        "glm4_moe_lite", GLM, rope_interleave=False, q_lora_rank=None, norm_topk_prob=False, rope_parameters=YARN,
+        n_shared_experts=0,
     ),
     "phi3-long": config("phi3", PHI3, original_max_position_embeddings=32, rope_scaling=LONGROPE),
     "phi3-short": config(
@@ -96,6 +97,7 @@ CONFIGS = {
         "lfm2", num_hidden_layers=3, full_attn_idxs=[1], conv_bias=True, conv_L_cache=4, block_ff_dim=60,
         block_multiple_of=16, block_ffn_dim_multiplier=1.3, tie_embedding=False, norm_eps=0.01,
     ),
+    "lfm2-one-tap": config("lfm2", layer_types=["conv", "conv"], conv_L_cache=1, block_auto_adjust_ff_dim=False),
     "gpt2": dict(model_type="gpt2", vocab_size=40, n_embd=32, n_layer=2, n_head=4, n_positions=64),
     "gpt2-scales": dict(
         model_type="gpt2", vocab_size=40, n_embd=32, n_layer=3, n_head=2, n_positions=64, n_inner=40,
