@@ -56,7 +56,8 @@ def with_adapter(
         digest.update(tensor.read().data)
 
     # The factors may be read at every step, so they are no more precise than a model needs.
-    type, apart = F32 if all(tensor.type is F32 for tensor in files.tensors.values()) else F16, {}
+    type = F32 if all(tensor.type is F32 for tensor in files.tensors.values()) else F16
+    apart: Whole = {}
     for name, pair in sorted(pairs.items()):
         if not all(np.all(np.abs(factor) < 65504) for factor in pair):
             raise ModelError(f"{path} is damaged: its weights for {name} are not finite, or are huge")

@@ -33,6 +33,7 @@ class StoredTensor:
     type: Type
     ne: tuple[int, ...]
     read: Callable[[], Bytes]
+    unconverted: StoredTensor | None = None  # what `converted` made it from
 
     @classmethod
     def of(cls, values: ArrayLike, type: Type = F32) -> StoredTensor:
@@ -73,7 +74,7 @@ class StoredTensor:
         def read() -> Bytes:
             return as_bytes(self.leaf().cast(type).raw())
 
-        return self if type is self.type else StoredTensor(type, self.ne, read)
+        return self if type is self.type else StoredTensor(type, self.ne, read, self)
 
     def leaf(self, name: str = "", *, repack: bool = False) -> Tensor:
         """The weight as a read-only tensor."""
@@ -90,6 +91,8 @@ class StoredTensor:
 
     def take(self, selection: Selection, dim: int) -> StoredTensor:
         """A slice, or the given indices, along `ne[dim]`. A block format's rows cannot be cut."""
+        if self.unconverted and dim:  # so that each part of a fused matrix converts only its own rows
+            return self.unconverted.take(selection, dim).converted(self.type)
         n = len(range(self.ne[dim])[selection] if isinstance(selection, slice) else selection)
 
         def read() -> Bytes:
@@ -108,7 +111,7 @@ class StoredTensor:
 
     def reshaped(self, *ne: int) -> StoredTensor:
         """The same bytes with other sizes."""
-        return replace(self, ne=ne)
+        return StoredTensor(self.type, ne, self.read)
 
     def _elements(self) -> NDArray[Any]:
         return self.read().view(np.uint8 if self.type.is_quantized else f"u{self.type.type_size}")
@@ -133,9 +136,14 @@ class ModelFiles:
         from pyggml.formats.settings import Settings  # which reads files through this module
 
         prefix = f"{self.metadata.get('general.architecture')}."
-        return Settings(
-            {k.removeprefix(prefix): v for k, v in self.metadata.items() if k.startswith(prefix)}, self.name
-        )
+        own = {key.removeprefix(prefix): value for key, value in self.metadata.items() if key.startswith(prefix)}
+        return Settings(own, self.name)
+
+    def converted(self, type: Type | str) -> ModelFiles:
+        """The model with its matrices in a type or a mix."""
+        from pyggml.formats.mixes import as_mix
+
+        return as_mix(type).applied(self)
 
     def renamed(self, architecture: str) -> ModelFiles:
         """The model with another name for its architecture, and so for the prefix of its settings."""

@@ -56,6 +56,8 @@ class FeedForward:
     Given a `step`, it names what enters `ffn_down` `ffn_neurons`.
     """
 
+    _neurons: tuple[str, int | None] = ("ffn_neurons", None)
+
     def __init__(
         self,
         weights: Weights,
@@ -88,8 +90,8 @@ class MLP:
 
 
 def tap(step: Step | None, x: Tensor, name: str, index: int | None) -> Tensor:
-    """`step.tap`, for a layer that can also be called without a step."""
-    return x if step is None else step.tap(name, x, index)
+    """`step.tap`, for a layer that can also be called without a step, or be made outside a block."""
+    return x if step is None or index is None else step.tap(name, x, index)
 
 
 def apply(layer: Callable[..., Tensor], x: Tensor, step: Step) -> Tensor:

@@ -26,6 +26,9 @@ class SelfAttention:
     - `scale` serves if the file states none, and defaults to `head_dim ** -0.5`.
     """
 
+    qk_norm = gated = False
+    attn_sinks: Tensor | None = None
+
     def __init__(
         self,
         weights: Weights,
