@@ -52,7 +52,9 @@ def _methods(q: Tensor, k: Tensor, v: Tensor, heads_differ: bool) -> list[Method
     bands = _together(min(q.ne[1], WIDE if group >= 4 else 2 * WIDE), group, width)
     if heads_differ:  # in what they see, so that they cannot share a pass over K and V
         return [bands]
-    singles = min(_together(1, group, width), Method(1.6 + 2 / group, 1, few_queries.crew_size(group), 0))
+    singles = Method(1.4 + 5 / group, 1, few_queries.crew_size(group), 0)  # the 5 is for reading the cache again
+    if q.ne[1] <= 2 * WIDE:  # for more, a block's biases for each token and cell would take too much room
+        singles = min(singles, _together(1, group, width))
     return [bands, singles] if bands.cost < singles.cost else [singles]
 
 

@@ -6,11 +6,9 @@ sums stay in registers.
 
 from __future__ import annotations
 
-from typing import cast
-
 from pyggml.cpu.arguments import arguments, at, at_most, at_repeating, share, unravel
 from pyggml.cpu.kernel_cache import Body, kernel
-from pyggml.cpu.kernels.attention.parts import Attention, Cursor, Rows, close_part, rows_of
+from pyggml.cpu.kernels.attention.parts import Attention, Cursor, Rows, close_part, in_a_row, rows_of
 from pyggml.cpu.kernels.attention.visible import CELLS, ELSEWHERE, cell_at, cell_count, plain_count
 from pyggml.cpu.kernels.rows import LOWEST, masked
 from pyggml.cpu.kernels.values import WIDTH, read, write
@@ -24,6 +22,7 @@ from pyggml.cpu.simd import (
     f32,
     fma,
     fold,
+    helper,
     inline,
     join,
     load,
@@ -31,7 +30,6 @@ from pyggml.cpu.simd import (
     peek,
     pinned,
     prefetch,
-    select,
     splat,
     store,
     tanh,
@@ -84,23 +82,22 @@ def head_weights(address: int) -> Vec:
 
 
 @inline
+def fetch_pieces(type: Type, address: int) -> None:
+    for line in range(0, CELLS * WIDTH * type.type_size // type.block_size, CACHE_LINE):
+        prefetch(address + line)
+
+
+@helper
 def fetch_on(type: Type, rows: Rows, step: int, cursor: Cursor) -> Cursor:
-    """Prefetches this crew's share of as many bytes as `CELLS` pieces of `WIDTH` values have, and moves the cursor."""
-    entry, offset = cursor
-    row = rows.address + cell_at(rows.cells, at_most(entry, rows.end - 1)) * rows.stride
-    for i in range(CELLS):
-        for line in range(0, WIDTH * type.type_size // type.block_size, CACHE_LINE):
-            prefetch(row + offset + i * step + line)
-    offset += CELLS * step
-    within = offset < rows.size
-    return Cursor(
-        *cast(tuple[int, int], (select(within, entry, entry + 1), select(within, offset, offset - rows.size)))
-    )
+    """Prefetches as many bytes as `CELLS` pieces of `WIDTH` values have, and moves on by one crew's share of them."""
+    entry, address, end = in_a_row(rows, cursor)
+    fetch_pieces(type, address)
+    return Cursor(entry, address + step, end)
 
 
 @kernel
-def attend_few(k_type: Type, v_type: Type, n_heads: int, ragged: bool) -> Body:
-    """For crews of `n_heads`. A `ragged` head's size is no multiple of `WIDTH`."""
+def attend_few(k_type: Type, v_type: Type, n_heads: int, ragged: bool, span: int) -> Body:
+    """For crews of `n_heads`. A `ragged` head's size is no multiple of `WIDTH`. V is summed `span` values at a time."""
     k_piece, v_piece = (WIDTH * type.type_size // type.block_size for type in (k_type, v_type))  # bytes
 
     @inline
@@ -130,12 +127,13 @@ def attend_few(k_type: Type, v_type: Type, n_heads: int, ragged: bool) -> Body:
 
     @inline
     def decayed_results(results: int, stride: int, index: int, decay: Vec) -> Sums:
-        return tuple(read(F32, results + head * stride, index) * decay[head] for head in range(n_heads))
+        rows = (results + head * stride + 4 * index for head in range(n_heads))
+        return tuple(load(row, f32, span) * decay[head] for head, row in enumerate(rows))
 
     @inline
     def add_values(sums: Sums, weights: int, rows: Addresses, index: int, size: int) -> Sums:
         for cell, row in enumerate(rows):
-            values = read(v_type, row, index, size if ragged else None)
+            values = join([read(v_type, row, index + i, size if ragged else None) for i in range(0, span, WIDTH)])
             shares = [peek(weights + 4 * (cell * CREW + head), f32) for head in range(n_heads)]
             sums = tuple(pinned(fma(values, share, so_far)) for share, so_far in zip(shares, sums, strict=True))
         return sums
@@ -143,7 +141,7 @@ def attend_few(k_type: Type, v_type: Type, n_heads: int, ragged: bool) -> Body:
     @inline
     def store_results(results: int, stride: int, index: int, sums: Sums) -> None:
         for head, values in enumerate(sums):
-            write(F32, results + head * stride, index, values)
+            store(results + head * stride + 4 * index, values)
 
     def run(address: int, task: int, n_tasks: int, scratch: int) -> None:
         a = arguments(address, Attention)
@@ -165,10 +163,10 @@ def attend_few(k_type: Type, v_type: Type, n_heads: int, ragged: bool) -> Body:
 
         k_rows = rows_of(k_type, k, first_head, last_head - 1, kv_batch, cells, last)
         v_rows = rows_of(v_type, v, first_head, last_head - 1, kv_batch, cells, last)
-        k_step, v_step = k_piece // n_crews, v_piece // n_crews
+        k_step, v_step = min(CELLS * k_piece // n_crews, k_rows.size), min(CELLS * v_piece // n_crews, v_rows.size)
         for start in range(first, last, TILE):
             end = min(start + TILE, last)
-            next_k = next_v = Cursor(end, 0)
+            next_k = next_v = Cursor(end, 0, 0)
             for index in range(n_records):
                 crew, kv_head, _ = unravel(first_head * n_crews + index, n_crews, k.ne[2])
                 keys, values = at(k, 0, kv_head, kv_batch), at(v, 0, kv_head, kv_batch)
@@ -200,11 +198,14 @@ def attend_few(k_type: Type, v_type: Type, n_heads: int, ragged: bool) -> Body:
                 store(record + PEAKS, peaks)
                 store(record + WEIGHTS, weights)
 
-                for i in range(0, v.ne[0], WIDTH):
+                for i in range(0, v.ne[0], span):
                     results = decayed_results(record + RESULTS, result_size, i, decay)
                     for cell in range(start, end, CELLS):
-                        rows = next_rows(values, v.nb[1], cells, cell)
-                        results = add_values(results, scratch + 4 * CREW * (cell - start), rows, i, v.ne[0])
+                        rows, shares = next_rows(values, v.nb[1], cells, cell), scratch + 4 * CREW * (cell - start)
+                        results = add_values(results, shares, (rows[0], rows[1]), i, v.ne[0])
+                        if span > WIDTH:
+                            next_v = fetch_on(v_type, v_rows, v_step, next_v)
+                        results = add_values(results, shares + 8 * CREW, (rows[2], rows[3]), i, v.ne[0])
                         next_v = fetch_on(v_type, v_rows, v_step, next_v)
                     store_results(record + RESULTS, result_size, i, results)
 
@@ -231,5 +232,6 @@ def attend(plan: Plan, a: Attention, nanoseconds: float) -> None:
     q, k, v = a[:3]
     n_records = -(-k.ne[2] // a.n_head_parts) * -(-q.ne[2] // k.ne[2] // a.crew)
     scratch = 4 * CREW * TILE + n_records * (RESULTS + a.crew * 4 * -(-v.ne[0] // WIDTH) * WIDTH)
-    code = attend_few(k.type, v.type, a.crew, bool(k.ne[0] % WIDTH or v.ne[0] % WIDTH))
+    span = 2 * WIDTH if LANES == 16 and v.ne[0] % (2 * WIDTH) == 0 else WIDTH  # as registers allow
+    code = attend_few(k.type, v.type, a.crew, bool(k.ne[0] % WIDTH or v.ne[0] % WIDTH), span)
     plan.add(code, a, a.parts.ne[3] * a.n_head_parts * a.parts.ne[2], nanoseconds, scratch=scratch)

@@ -7,11 +7,11 @@ to f32 once, and then meets the queries a block at a time.
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 from pyggml.cpu.arguments import arguments, at, at_repeating, share, unravel
 from pyggml.cpu.kernel_cache import Body, kernel
-from pyggml.cpu.kernels.attention.parts import Attention, Cursor, Rows, close_part, rows_of
+from pyggml.cpu.kernels.attention.parts import Attention, Cursor, Rows, close_part, in_a_row, rows_of
 from pyggml.cpu.kernels.attention.visible import CELLS, ELSEWHERE, cell_at, cell_count, plain_count
 from pyggml.cpu.kernels.rows import LOWEST, masked
 from pyggml.cpu.kernels.values import WIDTH, filled, read, write
@@ -42,7 +42,7 @@ from pyggml.cpu.simd import (
 from pyggml.graph.types import F32, Type
 
 NARROW, WIDE = LANES, 2 * LANES  # queries in a block
-TILE = 32  # cells
+TILE = 64  # cells, at most
 
 # A converted tile is [WIDTH, TILE, n_chunks], so that its strides are constants, and a chunk fits the L1 cache.
 PIECE, CHUNK = 4 * WIDTH, 4 * WIDTH * TILE + CACHE_LINE
@@ -50,23 +50,61 @@ PIECE, CHUNK = 4 * WIDTH, 4 * WIDTH * TILE + CACHE_LINE
 Sums = tuple[Vec, ...]
 
 
+class Task(NamedTuple):
+    part: int
+    batch: int
+    first_token: int
+    n_tokens: int
+    d: int  # the sizes of a head, in whole chunks
+    dv: int
+    scores: int  # the address of a column for each cell of a tile
+    keys: int  # the address of a tile, which also serves to transpose queries and results
+
+
+class Block(NamedTuple):
+    """The addresses of a block's columns."""
+
+    peaks: int
+    weights: int  # summed
+    slopes: int
+    queries: int  # d columns
+    results: int  # dv columns
+
+
+class Biases(NamedTuple):
+    """A block's column of the mask for each cell of a tile, after the plain ones."""
+
+    address: int
+    stride: int
+    n_plain: int
+
+
+@inline
+def query_of(a: Attention, t: Task, crew: int, index: int) -> tuple[int, int]:
+    """The token and the head. A crew's queries are its heads' in turn, tokens innermost."""
+    return t.first_token + index % t.n_tokens, crew * a.crew + index // t.n_tokens
+
+
+@inline
+def in_tile(tile: int, row: int, index: int) -> int:
+    return tile + index // WIDTH * CHUNK + row * PIECE + index % WIDTH * 4
+
+
 @helper
 def fetch_on(rows: Rows, cursor: Cursor) -> Cursor:
-    entry, offset = cursor
-    if entry >= rows.end:
+    if cursor.entry > rows.end:
         return cursor
-    line = rows.address + cell_at(rows.cells, entry) * rows.stride + offset
-    prefetch_far(line)
-    prefetch_far(line + CACHE_LINE)
-    offset += 2 * CACHE_LINE
-    return Cursor(entry, offset) if offset < rows.size else Cursor(entry + 1, 0)
+    entry, address, end = in_a_row(rows, cursor)
+    prefetch_far(address)
+    prefetch_far(address + CACHE_LINE)
+    return Cursor(entry, min(address + 2 * CACHE_LINE, end), end)
 
 
 @helper
 def convert_row(type: Type, row: int, length: int, to: int) -> None:
     """Into its place in a tile, filled up with zeros."""
     for i in range(0, length, WIDTH):
-        store(to + i // WIDTH * CHUNK, read(type, row, i, length))
+        store(in_tile(to, 0, i), read(type, row, i, length))
 
 
 @helper
@@ -74,7 +112,7 @@ def is_finite(tile: int, length: int, count: int) -> bool:
     zeros = filled(0.0)
     for i in range(0, length, WIDTH):
         for cell in range(count):
-            zeros = fma(read(F32, tile + i // WIDTH * CHUNK + cell * PIECE, 0), 0.0, zeros)
+            zeros = fma(read(F32, in_tile(tile, cell, i), 0), 0.0, zeros)
     return bool(total(zeros) == 0)
 
 
@@ -95,6 +133,7 @@ def attend_many(k_type: Type, v_type: Type, block: int, v_in_k: bool) -> Body:
     """With `v_in_k`, V is the start of each row of K."""
     size = 4 * block  # of a column: one number for each query
     n_sums = REGISTERS // 2 * LANES // block  # columns, in half the registers
+    n_cells = TILE if block == WIDE else TILE // 2  # a tile that meets few queries must not leave the L1 cache
 
     @inline
     def column(address: int) -> Vec:
@@ -131,6 +170,75 @@ def attend_many(k_type: Type, v_type: Type, block: int, v_in_k: bool) -> Body:
         hidden = biases.equals(-math.inf)
         return tuple(select(hidden, old, fma(weights, peek(numbers + 4 * i, f32), old)) for i, old in enumerate(sums))
 
+    @inline
+    def block_at(address: int, d: int) -> Block:
+        return Block(*(address + i * size for i in range(4)), address + (3 + d) * size)
+
+    @helper
+    def open_block(a: Attention, t: Task, b: Block, crew: int, start: int) -> None:
+        """The last block of a crew is filled up with its last query."""
+        store(b.peaks, for_each_query(LOWEST))
+        clear_bytes(b.weights, size)
+        clear_bytes(b.results, t.dv * size)
+        for lane in range(block):
+            token, head = query_of(a, t, crew, min(start + lane, t.n_tokens * a.crew - 1))
+            store(b.slopes + 4 * lane, peek(at(a.slopes) + 4 * head, f32))
+            convert_row(F32, at(a.q, token, head, t.batch), a.q.ne[0], t.keys + lane * PIECE)
+        for i in range(0, t.d, LANES):
+            for lane in range(0, block, LANES):
+                transpose(in_tile(t.keys, lane, i), PIECE, b.queries + i * size + 4 * lane, size, a.scale)
+
+    @helper
+    def score(t: Task, b: Block, d: int, count: int, ahead: Rows, cursor: Cursor) -> Cursor:
+        for chunk in range(0, d, WIDTH):
+            for row in range(0, count, n_sums):
+                sums = columns(t.scores + row * size) if chunk else no_sums()
+                keys = in_tile(t.keys, row, chunk)
+                for i in range(0, min(WIDTH, d - chunk), CELLS):
+                    sums = add_outer_products(sums, b.queries + (chunk + i) * size, keys + 4 * i, 4, PIECE)
+                    cursor = fetch_on(ahead, cursor)
+                store_columns(t.scores + row * size, sums)
+        return cursor
+
+    @helper
+    def weigh(scores: int, b: Block, softcap: float, count: int, biases: Biases) -> Vec:
+        """Turns the scores into weights. Gives the factor that takes earlier sums to the new peaks."""
+        for row in range(count if softcap else 0):
+            store(scores + row * size, tanh(column(scores + row * size) * (1.0 / softcap)) * softcap)
+        for row in range(biases.n_plain, count):
+            bias = column(biases.address + row * biases.stride)
+            store(scores + row * size, masked(column(scores + row * size), bias, column(b.slopes)))
+        peaks = column(b.peaks)
+        for row in range(0, count, 2):
+            peaks = maximum(peaks, maximum(column(scores + row * size), column(scores + row * size + size)))
+        decay = exp(column(b.peaks) - peaks)
+        weights = column(b.weights) * decay
+        for row in range(count):
+            weight = exp(column(scores + row * size) - peaks)
+            store(scores + row * size, weight)
+            weights += weight
+        store(b.peaks, peaks)
+        store(b.weights, weights)
+        return decay
+
+    @helper
+    def close_block(a: Attention, t: Task, b: Block, crew: int, start: int) -> None:
+        for i in range(0, t.dv, LANES):
+            for lane in range(0, block, LANES):
+                transpose(b.results + i * size + 4 * lane, size, in_tile(t.keys, lane, i), PIECE, 1.0)
+        for lane in range(min(block, t.n_tokens * a.crew - start)):
+            token, head = query_of(a, t, crew, start + lane)
+            query, peak, weight = (
+                t.batch * a.q.ne[1] + token,
+                peek(b.peaks + 4 * lane, f32),
+                peek(b.weights + 4 * lane, f32),
+            )
+            factor = close_part(a, head, query, t.part, peak, weight)
+            for i in range(0, t.dv, WIDTH):
+                write(
+                    F32, at(a.parts, head, query, t.part), i, read(F32, in_tile(t.keys, lane, i), 0) * factor, a.v.ne[0]
+                )
+
     def run(address: int, task: int, n_tasks: int, scratch: int) -> None:
         a = arguments(address, Attention)
         q, k, v, n_parts = a.q, a.k, a.v, a.parts.ne[3]
@@ -141,111 +249,60 @@ def attend_many(k_type: Type, v_type: Type, block: int, v_in_k: bool) -> Body:
         if cell_count(cells) == ELSEWHERE:
             return
         first, last = share(cell_count(cells), part, n_parts, CELLS)
-        kv_heads, kv_batch = (first_head // group, (last_crew * a.crew - 1) // group), batch // (q.ne[3] // k.ne[3])
-
-        # A crew's queries are its heads' in turn, tokens innermost. The last block is filled up with the last query.
-        first_token, n_tokens = band * a.band, min(a.band, q.ne[1] - band * a.band)
-        n_queries, d, dv = (
-            n_tokens * a.crew,
-            (k.ne[0] + WIDTH - 1) // WIDTH * WIDTH,
-            (v.ne[0] + WIDTH - 1) // WIDTH * WIDTH,
+        first_kv, last_kv, kv_batch = (
+            first_head // group,
+            (last_crew * a.crew - 1) // group,
+            batch // (q.ne[3] // k.ne[3]),
         )
-        scores, keys = scratch, scratch + TILE * size
-        values = keys if v_in_k else keys + d // WIDTH * CHUNK
-        # A block's state is the columns of its peaks, summed weights and slopes, then d of queries and dv of results.
-        states, state_size = keys + (d + dv) // WIDTH * CHUNK, (3 + d + dv) * size
 
-        state = states
+        d, dv = (k.ne[0] + WIDTH - 1) // WIDTH * WIDTH, (v.ne[0] + WIDTH - 1) // WIDTH * WIDTH
+        t = Task(
+            part, batch, band * a.band, min(a.band, q.ne[1] - band * a.band), d, dv, scratch, scratch + TILE * size
+        )
+        values, blocks = t.keys if v_in_k else in_tile(t.keys, 0, d), in_tile(t.keys, 0, d + dv)
+        n_queries, block_size = t.n_tokens * a.crew, (3 + d + dv) * size
+
+        place = blocks
         for crew in range(first_crew, last_crew):
             for start in range(0, n_queries, block):
-                store(state, for_each_query(LOWEST))
-                clear_bytes(state + size, size)
-                clear_bytes(state + (3 + d) * size, dv * size)
-                for lane in range(block):
-                    token, head, _ = unravel(min(start + lane, n_queries - 1), n_tokens, a.crew)
-                    head += crew * a.crew
-                    store(state + 2 * size + 4 * lane, peek(at(a.slopes) + 4 * head, f32))
-                    convert_row(F32, at(q, first_token + token, head, batch), k.ne[0], keys + lane * PIECE)
-                for i in range(0, d, LANES):
-                    for lane in range(0, block, LANES):
-                        source = keys + i // WIDTH * CHUNK + i % WIDTH * 4 + lane * PIECE
-                        transpose(source, PIECE, state + (3 + i) * size + 4 * lane, size, a.scale)
-                state += state_size
+                open_block(a, t, block_at(place, d), crew, start)
+                place += block_size
 
-        for tile in range(first, last, TILE):
-            count, state = min(TILE, last - tile), states
-            n_plain = max(0, plain_count(cells) - tile)
-            next_keys = rows_of(k_type, k, kv_heads[0], kv_heads[1], kv_batch, cells, min(tile + 2 * TILE, last))
-            next_values = rows_of(v_type, v, kv_heads[0], kv_heads[1], kv_batch, cells, 0 if v_in_k else next_keys.end)
-            next_k = next_v = Cursor(tile + count, 0)
+        for tile in range(first, last, n_cells):
+            count, n_plain, place = min(n_cells, last - tile), max(0, plain_count(cells) - tile), blocks
+            next_keys = rows_of(k_type, k, first_kv, last_kv, kv_batch, cells, min(tile + 2 * n_cells, last))
+            next_values = rows_of(v_type, v, first_kv, last_kv, kv_batch, cells, 0 if v_in_k else next_keys.end)
+            next_k = next_v = Cursor(tile + count, 0, 0)
             for crew in range(first_crew, last_crew):
                 kv_head = crew * a.crew // group
                 for row in range((count + n_sums - 1) // n_sums * n_sums):
                     cell = cell_at(cells, tile + min(row, count - 1))
-                    convert_row(k_type, at(k, cell, kv_head, kv_batch), k.ne[0], keys + row * PIECE)
+                    convert_row(k_type, at(k, cell, kv_head, kv_batch), k.ne[0], t.keys + row * PIECE)
                     if not v_in_k:
                         convert_row(v_type, at(v, cell, kv_head, kv_batch), v.ne[0], values + row * PIECE)
-                can_leak = n_plain < count and not is_finite(values, dv, count)
+                n_safe = count if n_plain >= count or is_finite(values, dv, count) else n_plain
 
                 for start in range(0, n_queries, block):
-                    for chunk in range(0, d, WIDTH):
-                        for row in range(0, count, n_sums):
-                            sums = columns(scores + row * size) if chunk else no_sums()
-                            numbers = keys + chunk // WIDTH * CHUNK + row * PIECE
-                            for i in range(0, min(WIDTH, k.ne[0] - chunk), CELLS):
-                                sums = add_outer_products(
-                                    sums, state + (3 + chunk + i) * size, numbers + 4 * i, 4, PIECE
-                                )
-                                next_k = fetch_on(next_keys, next_k)
-                            store_columns(scores + row * size, sums)
-
-                    own_biases, stride = biases + 4 * (tile * a.n_biases + start % n_tokens), 4 * a.n_biases
-                    for row in range(count if a.softcap else 0):
-                        store(scores + row * size, tanh(column(scores + row * size) * (1.0 / a.softcap)) * a.softcap)
-                    for row in range(n_plain, count):
-                        bias, slopes = column(own_biases + row * stride), column(state + 2 * size)
-                        store(scores + row * size, masked(column(scores + row * size), bias, slopes))
-                    peak = column(state)
-                    for row in range(0, count, 2):
-                        peak = maximum(peak, maximum(column(scores + row * size), column(scores + row * size + size)))
-                    decay = exp(column(state) - peak)  # what has been summed so far was relative to the old peak
-                    weights = column(state + size) * decay
-                    for row in range(count):
-                        weight = exp(column(scores + row * size) - peak)
-                        store(scores + row * size, weight)
-                        weights += weight
-                    store(state, peak)
-                    store(state + size, weights)
-
-                    n_safe = n_plain if can_leak else count
+                    b = block_at(place, d)
+                    own = Biases(biases + 4 * (tile * a.n_biases + start % t.n_tokens), 4 * a.n_biases, n_plain)
+                    next_k = score(t, b, k.ne[0], count, next_keys, next_k)
+                    decay = weigh(t.scores, b, a.softcap, count, own)
                     for i in range(0, v.ne[0], n_sums):
-                        sums = columns(state + (3 + d + i) * size, decay)
-                        numbers = values + i // WIDTH * CHUNK + i % WIDTH * 4
+                        sums, numbers = columns(b.results + i * size, decay), in_tile(values, 0, i)
                         for row in range(0, n_safe, CELLS):
-                            sums = add_outer_products(sums, scores + row * size, numbers + row * PIECE, PIECE, 4)
+                            sums = add_outer_products(sums, t.scores + row * size, numbers + row * PIECE, PIECE, 4)
                             next_v = fetch_on(next_values, next_v)
                         for row in range(n_safe, count):
-                            bias = column(own_biases + row * stride)
-                            sums = add_visible(sums, column(scores + row * size), numbers + row * PIECE, bias)
-                        store_columns(state + (3 + d + i) * size, sums)
-                    state += state_size
+                            bias = column(own.address + row * own.stride)
+                            sums = add_visible(sums, column(t.scores + row * size), numbers + row * PIECE, bias)
+                        store_columns(b.results + i * size, sums)
+                    place += block_size
 
-        state = states
+        place = blocks
         for crew in range(first_crew, last_crew):
             for start in range(0, n_queries, block):
-                for i in range(0, dv, LANES):
-                    for lane in range(0, block, LANES):
-                        to = keys + i // WIDTH * CHUNK + i % WIDTH * 4 + lane * PIECE
-                        transpose(state + (3 + d + i) * size + 4 * lane, size, to, PIECE, 1.0)
-                for lane in range(min(block, n_queries - start)):
-                    token, head, _ = unravel(start + lane, n_tokens, a.crew)
-                    head, query = head + crew * a.crew, batch * q.ne[1] + first_token + token
-                    own: Any = state + 4 * lane
-                    factor = close_part(a, head, query, part, peek(own, f32), peek(own + size, f32))
-                    for i in range(0, dv, WIDTH):
-                        results = read(F32, keys + i // WIDTH * CHUNK + lane * PIECE, 0) * factor
-                        write(F32, at(a.parts, head, query, part), i, results, v.ne[0])
-                state += state_size
+                close_block(a, t, block_at(place, d), crew, start)
+                place += block_size
 
     return run
 

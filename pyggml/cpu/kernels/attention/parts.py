@@ -13,6 +13,7 @@ import numpy as np
 
 from pyggml.cpu.arguments import Written, arguments, at, share, unravel
 from pyggml.cpu.kernel_cache import Body, kernel
+from pyggml.cpu.kernels.attention.visible import cell_at
 from pyggml.cpu.kernels.rows import LOWEST, normalizer
 from pyggml.cpu.kernels.values import WIDTH, filled, read, write
 from pyggml.cpu.plan import Plan
@@ -42,8 +43,9 @@ class Attention(NamedTuple):
 class Cursor(NamedTuple):
     """What to prefetch next. It runs along the cache's rows, which gives nearly twice the bandwidth of head by head."""
 
-    entry: int  # in the list of cells
-    offset: int  # in that cell's row
+    entry: int  # the next row's place in the list of cells
+    address: int
+    end: int  # of the present row
 
 
 class Rows(NamedTuple):
@@ -60,6 +62,15 @@ class Rows(NamedTuple):
 def rows_of(type: Type, cache: Tensor, first: int, last: int, batch: int, cells: int, end: int) -> Rows:
     size = (last - first) * cache.nb[2] + cache.ne[0] // type.block_size * type.type_size
     return Rows(at(cache, 0, first, batch), cache.nb[1], size, cells, end)
+
+
+@helper
+def in_a_row(rows: Rows, cursor: Cursor) -> Cursor:
+    """The cursor, taken on to the next row if it has left its own."""
+    if cursor.address < cursor.end:
+        return cursor
+    start = rows.address + cell_at(rows.cells, min(cursor.entry, rows.end - 1)) * rows.stride
+    return Cursor(cursor.entry + 1, start + cursor.address - cursor.end, start + rows.size)
 
 
 @helper
