@@ -60,7 +60,7 @@ class LLM:
         self.context = self.model.context(**context_options)
         decoder = decoder_of(self.context)
         self._store, self._drafting = decoder.store, Drafting(draft, self.model, decoder)
-        self._scheduler: Scheduler | None = Scheduler(decoder)
+        self._scheduler: Scheduler | None = Scheduler(decoder, sum(self.model.bytes_per_token))
 
     @property
     def tokenizer(self) -> Tokenizer:

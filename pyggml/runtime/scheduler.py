@@ -20,7 +20,8 @@ from pyggml.runtime.strategy import Results, Strategy
 from pyggml.runtime.turns import Turns
 
 MAX_RUNNING = 64
-CHUNK_BESIDE_STREAMS = 128  # the tokens in a step while some request is generating, which waits for the whole step
+CHUNKS = 16, 32, 64, 128  # the tokens in a step while some request is generating, which waits for the whole step
+STEP_WORK = 12e9  # the tokens times the bytes of weights that a slow core gets through in a quarter of a second
 HEADROOM = 16  # cells left for each running request when another joins, so that it is not suspended again at once
 LOOKAHEAD = 256  # how many waiting requests are considered at a time
 MIN_SHARED = 8  # a common start of this many tokens is worth waiting for
@@ -29,9 +30,9 @@ Proposal = tuple[Strategy, list[Run]]
 
 
 class Scheduler:
-    """Runs requests on a decoder. Its public methods may be called from any thread."""
+    """Runs requests on a decoder. A token meets `weight_bytes` on its way. Any thread may call the public methods."""
 
-    def __init__(self, decoder: Decoder) -> None:
+    def __init__(self, decoder: Decoder, weight_bytes: int) -> None:
         self.decoder, self._store, self._turns = decoder, decoder.store, Turns()
         self._arrived = deque[Strategy]()  # this and the next are the only lists that are touched out of turn
         self._cancelled = deque[Strategy]()
@@ -39,6 +40,7 @@ class Scheduler:
         self._running: list[Strategy] = []  # oldest first
         self._review_due = False  # whether a request has come or gone, or a waiting one may now fit
         self._was_full = False  # whether the last step's tokens did not fit
+        self._chunk = max(n for n in CHUNKS if n == CHUNKS[0] or n * weight_bytes <= STEP_WORK * decoder.n_threads)
         size = self._store.size
         self._max_running = min(MAX_RUNNING, size.n_ubatch, size.n_seq_max if self._store.recycling else MAX_RUNNING)
 
@@ -157,7 +159,7 @@ class Scheduler:
                 continue
             proposals.append((strategy, runs))
             if n_pending == 1 and len(strategy.request.tokens) > strategy.request.n_prompt:
-                space = min(space, CHUNK_BESIDE_STREAMS)
+                space = min(space, max(self._chunk, 2 * len(pending)))
             for run in runs:
                 space -= len(run.tokens)
             if space <= 0:

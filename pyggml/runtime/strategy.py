@@ -14,7 +14,7 @@ from pyggml.runtime.decoder import Decoder, Run
 from pyggml.runtime.graphs import Floats, Outputs, PassGraph
 from pyggml.runtime.request import FinishReason, Request
 
-MAX_ROWS = 128  # of a prompt's logits in one step; each is as long as the vocabulary
+ROW_COST = 4  # a prompt's token whose logits are wanted takes the room of this many, in time and in memory
 NO_SEQUENCE = -1
 
 # Where recurrent layers keep snapshots of a prompt. The same prompt again resumes one token before its end. A chat's
@@ -112,5 +112,5 @@ class Strategy(ABC):
         """The next of the tokens that are not in the cache."""
         start = self._store.full.next_position(self.seq)
         first_wanted = max(self.first_wanted(), start)
-        tokens = self.request.tokens[start : min(start + room, first_wanted + MAX_ROWS)]
+        tokens = self.request.tokens[start : min(start + room, first_wanted + max(1, room // ROW_COST))]
         return Run(self.seq, tokens, max(0, start + len(tokens) - first_wanted), None, self._marks, self._label)

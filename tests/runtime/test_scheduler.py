@@ -49,6 +49,16 @@ def test_requests_join_and_leave_a_running_batch_and_long_prompts_go_in_chunks(p
     assert passes == [[2], [1, 127], [1, 127], [1, 46], [1, 1], [1], [1]]
 
 
+def test_a_large_model_and_a_scored_prompt_go_in_smaller_chunks(passes, monkeypatch):
+    monkeypatch.setattr(model("llama"), "bytes_per_token", (600_000_000, 0))
+    llm = gg.LLM(model("llama"), draft=False, n_threads=2)
+    first = llm.stream([5, 6], temperature=0, logit_bias={300: 100})
+    next(first)
+    llm.generate([7] * 40, max_tokens=1)
+    llm.generate([8] * 10, max_tokens=0, prompt_logprobs=0)
+    assert passes == [[2], [1, 31], [1, 9], [1, 7], [1, 3]]
+
+
 def test_sampling_state_belongs_to_the_request():
     llm, prompts = gg.LLM(model("llama"), **EXACT), [random_tokens(5 + i, i) for i in range(6)]
     options = [{"seed": i, "top_k": [0, 5, 40][i % 3], "presence_penalty": i % 2, "max_tokens": 10} for i in range(6)]
