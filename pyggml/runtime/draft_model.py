@@ -51,7 +51,7 @@ class ModelDrafter(Drafter):
         self._decoder, self._store, self._per_guess = decoder, decoder.store, per_guess
         self._n_vocab = min(n_vocab, decoder.network.n_vocab)
         self._seq = NO_SEQUENCE
-        self._odds = Odds((0.3, 0.5, 0.7, 0.9), (0.35, 0.5, 0.7, 0.85, 0.95))  # by the probability that it states
+        self._odds = Odds((0.3, 0.5, 0.7, 0.9), (0.25, 0.4, 0.6, 0.85, 0.97))  # by the probability that it states
         self._usual = 0.8  # how often it has been right lately, whatever it stated
         self._guesses: list[tuple[int, float]] = []  # the latest, each with its probability
         self._start = 0  # their position

@@ -16,7 +16,7 @@ LENGTHS = 1, 2, 3, 5, 7, 11, 15  # of drafts. They are few because each size of 
 MAX_STEP = 16  # the tokens of all requests in a step with drafts
 BUSY = 8  # with this many tokens a step is bound by arithmetic, and a draft has nothing to gain
 MIN_GAIN = 1.05
-KNEE = 4.0  # the tokens whose arithmetic takes as long as reading the weights
+KNEE = 4.5  # the tokens whose arithmetic takes as long as reading the weights
 
 
 class Prices(NamedTuple):
@@ -61,11 +61,13 @@ class Lookup:
     """Expects what followed the latest tokens before. It learns from every token, whether that was drafted or not."""
 
     LONGEST = 12  # a match is not compared with others beyond this
+    COPYING = 3  # from this length on, a match shows which passage is being copied
 
     def __init__(self) -> None:
         self._text = ""  # a character for each token, so that Python's string search does the work
         self._source = self._length = 0  # the latest `_length` tokens also come just before `_source`
-        self._odds = Odds((2, 3, 4, 6, 10), (0.25, 0.45, 0.6, 0.7, 0.8, 0.9))
+        self._place = 0  # how far copying had got; after an edit it is likely to go on from there
+        self._odds = Odds((2, 3, 4, 6, 10), (0.2, 0.5, 0.65, 0.78, 0.82, 0.93))  # by the length
 
     def follow(self, tokens: array[int]) -> None:
         """Catches up with the request's tokens."""
@@ -76,10 +78,18 @@ class Lookup:
             right = self._length > 0 and self._text[self._source] == character
             if self._length:
                 self._odds.count(self._length, right)
-            self._text = text = self._text + character
+            self._text += character
             self._source, self._length = (self._source + 1, self._length + 1) if right else (0, 0)
-            while self._length < self.LONGEST and (found := text.rfind(text[-self._length - 1 :], 0, -1)) >= 0:
-                self._source, self._length = found + self._length + 1, self._length + 1
+            while self._length < self.LONGEST and (source := self._find(self._text[-self._length - 1 :])):
+                self._source, self._length = source, self._length + 1
+            if self._length >= self.COPYING:
+                self._place = self._source
+
+    def _find(self, ending: str) -> int:
+        """Where an earlier occurrence of the text's ending ends: the next one from `_place` on, else the last, or 0."""
+        start = self._text.find(ending, max(self._place - len(ending) + 1, 0), -1)
+        start = self._text.rfind(ending, 0, -1) if start < 0 else start
+        return 0 if start < 0 else start + len(ending)
 
     def chances(self, limit: int) -> list[float]:
         """For each of the next tokens, the chance that its guess is right if those before it are."""
