@@ -12,7 +12,7 @@ DOCUMENTS = [
     "Python's garbage collector frees objects that refer to each other.",
     "Hot air is lighter than cold air, which is why balloons go up.",
 ]
-query = " ".join(sys.argv[1:]) or "What makes a loaf grow?"
+query = " ".join(sys.argv[1:]) or "Why does dough get bigger?"
 
 embedder = gg.Encoder("sentence-transformers/all-MiniLM-L6-v2")
 vectors = embedder.embed(DOCUMENTS)  # (n_documents, 384), each of length 1: compute these once and keep them

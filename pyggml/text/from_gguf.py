@@ -93,7 +93,8 @@ def _encoder(
     keys.require("normalizer.strip_accents", False)
     scores = _array(keys, "scores", float, [0.0] * len(tokens))
     if model == "t5":
-        charsmap = bytes(byte & 0xFF for byte in keys.get("precompiled_charsmap", list, []))
+        if not isinstance(charsmap := keys.values.get("precompiled_charsmap"), bytes):  # files hold INT8 or UINT8
+            charsmap = bytes(byte & 0xFF for byte in keys.get("precompiled_charsmap", list, []))
         squeeze = keys.get("remove_extra_whitespaces", bool, False)
         return encoders.unigram(tokens, scores, unknown, charsmap, space_prefix=space_prefix, squeeze=squeeze)
     keys.require("remove_extra_whitespaces", False)

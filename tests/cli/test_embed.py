@@ -1,13 +1,15 @@
 """`embed`, and `convert` on encoders."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import pyggml as gg
 from tests.conftest import downloaded
-from tests.runtime.encoders import FOLDER, QUERIES, REAL_EMBEDDERS, TEXTS, qwen3_embedder
+from tests.formats.files import edit_json
+from tests.runtime.encoders import FOLDER, QUERIES, REAL_EMBEDDERS, TEXTS, copy, qwen3_embedder
 
 EXPECTED = np.load(FOLDER / "expected.npz")
 
@@ -42,6 +44,14 @@ def test_a_converted_encoder_gives_the_same_results(cli, tmp_path, name):
     else:
         got = encoder.embed(TEXTS, truncate=True, prompt_name="query" if name == "qwen3" else None)
     np.testing.assert_allclose(got, EXPECTED[name], atol=2e-3 if name == "qwen3" else 1e-4)
+
+
+def test_a_unigram_tokenizers_normalizer_survives_converting(cli, tmp_path):
+    folder, real = copy(tmp_path, "xlm-roberta"), Path(downloaded(REAL_EMBEDDERS[1]), "tokenizer.json")
+    edit_json(folder / "tokenizer.json", normalizer=json.loads(real.read_bytes())["normalizer"])
+    cli("convert", folder, tmp_path / "m.gguf")
+    tokenizer = gg.Tokenizer.load(tmp_path / "m.gguf")
+    assert tokenizer.encode("\N{LATIN SMALL LIGATURE FI}") == tokenizer.encode("fi")
 
 
 @pytest.mark.peer
