@@ -21,6 +21,8 @@ def inspect(
     as_json: Annotated[bool, Option("--json", help="Write JSON, with every value in full.")] = False,
 ) -> None:
     """Show a model's metadata and tensors, and the memory that its weights and KV cache take."""
+    from pyggml.runtime.encoder import is_encoder
+
     files = open_model(source, quantize=options.quantize)
     report: dict[str, Any] = {
         "name": files.name,
@@ -33,7 +35,11 @@ def inspect(
         "weights_bytes": sum(tensor.nbytes for tensor in files.tensors.values()),
     }
     try:
-        report |= _cache(options.load(source), options) | {"error": None}
+        if is_encoder(files):
+            gg.Encoder(source).close()
+            report |= {"n_ctx": None, "kv_cache_bytes": 0, "error": None}
+        else:
+            report |= _cache(options.load(source), options) | {"error": None}
     except gg.ModelError as error:  # a file that we cannot run is still worth looking at
         report |= {"n_ctx": None, "kv_cache_bytes": None, "error": str(error)}
     show(json.dumps(_finite(report), indent=2) + "\n" if as_json else _as_text(report))
@@ -66,7 +72,7 @@ def _as_text(report: dict[str, Any]) -> str:
     lines.append(f"  weights     {size(report['weights_bytes'])} ({types})")
     if report["error"]:
         lines.append(f"  pyggml cannot run it: {report['error']}")
-    else:
+    elif report["n_ctx"]:
         lines.append(f"  KV cache    {size(report['kv_cache_bytes'])} for {report['n_ctx']:,} tokens")
         lines.append(f"  together    {size(report['weights_bytes'] + report['kv_cache_bytes'])}")
     return "\n".join(lines) + "\n"

@@ -52,12 +52,14 @@ def fetch(repo: str, tag: str | None, need: Need) -> Path:
     main, *older = _snapshots(repo)
     if found := _whole(main, tag, need):
         return found
+    earlier = {folder: found for folder in older if (found := _whole(folder, tag, need))}
+    partial = [] if tag else [folder for folder in (main, *older) if _runs(folder, need)]
+    # Fetching any one file moves main. A snapshot with a listing is what we took for main; others may be any commit.
+    if main not in partial and (ours := [found for folder, found in earlier.items() if _listing(folder).exists()]):
+        return ours[0]
     from huggingface_hub import errors
 
-    # Failing the hub: a whole snapshot of an earlier day, or else one that at least runs.
-    choices = [_whole(folder, tag, need) for folder in older]
-    partial = [] if tag else [folder for folder in (main, *older) if _runs(folder, need)]
-    fallback = next(filter(None, choices), None) or max(partial, key=_has_tokenizer, default=None)
+    fallback = next(iter(earlier.values()), None) or max(partial, key=_has_tokenizer, default=None)
     try:
         # Complete the commit whose weights are here, rather than change the model. Main may move during a download.
         for revision in (main.name if need != "tokenizer" and main in partial else "main", "main"):
@@ -66,7 +68,7 @@ def fetch(repo: str, tag: str | None, need: Need) -> Path:
                     return found
         raise OSError("its main branch is missing, or keeps changing")
     except Exception as error:  # the HTTP library, and so its exceptions, differs between versions of huggingface_hub
-        if isinstance(error, ModelError) and not (fallback and tag):
+        if fallback is None and isinstance(error, ModelError):
             raise
         if fallback is None:
             raise ModelError(_explanation(repo, error)) from error
@@ -183,10 +185,10 @@ def _download(repo: str, revision: str, tag: str | None, need: Need, timeout: fl
         if need == "model" and not tag and ADAPTER_FILES[0] in available:
             raise adapter_error(repo)
         first = choose_gguf(available, tag, repo)
-        found = get(split_names(first)) / first
-        return found if len(folders) == 1 else None
-    folder = get(_small_files(available, need))
-    if need == "model" and len(folders) == 1:  # refuse an unsupported model before fetching gigabytes
+        found = (folder := get(split_names(first))) / first
+    else:
+        found = folder = get(_small_files(available, need))
+    if found == folder and need == "model" and len(folders) == 1:  # refuse an unsupported model before fetching gigabytes
         families.checkpoint_for(Settings.read(folder / "config.json"))
         get([SINGLE if SINGLE in available else INDEX])
         get([path.name for path in weight_files(folder)])
@@ -196,4 +198,4 @@ def _download(repo: str, revision: str, tag: str | None, need: Need, timeout: fl
         _listing(folder).parent.mkdir(exist_ok=True)
         with replacing(_listing(folder)) as draft:
             draft.write_text("\n".join(available), "utf-8")
-    return folder
+    return found

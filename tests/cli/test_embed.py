@@ -1,4 +1,4 @@
-"""`embed`, and `convert` on encoders."""
+"""`embed`, and `convert` and `inspect` on encoders."""
 
 import json
 from pathlib import Path
@@ -52,6 +52,11 @@ def test_a_unigram_tokenizers_normalizer_survives_converting(cli, tmp_path):
     cli("convert", folder, tmp_path / "m.gguf")
     tokenizer = gg.Tokenizer.load(tmp_path / "m.gguf")
     assert tokenizer.encode("\N{LATIN SMALL LIGATURE FI}") == tokenizer.encode("fi")
+
+
+def test_inspect_does_not_take_an_encoder_for_a_model_that_cannot_run(cli):
+    assert json.loads(cli("inspect", FOLDER / "bert", "--json").stdout)["error"] is None
+    assert "KV cache" not in cli("inspect", FOLDER / "bert").stdout
 
 
 @pytest.mark.peer

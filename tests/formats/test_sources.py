@@ -160,6 +160,8 @@ def hub(tmp_path):
 def test_a_tag_fetches_only_its_file_and_later_needs_no_network(hub):
     assert hub.open("o/quants:q8_0") == ["m-Q8_0.gguf"]
     assert hub.fetched() == {"m-Q8_0.gguf"}
+    hub.main = "b" * 40
+    assert hub.open("o/quants:IQ4_XS") == ["m-IQ4_XS.gguf"]
     hub.requests.clear()
     assert hub.open("o/quants:Q8_0") == ["m-Q8_0.gguf"]
     assert not hub.requests
@@ -206,4 +208,6 @@ def test_a_shared_cache_is_completed_and_keeps_working_offline(hub, tmp_path):
     assert (folder / "chat_template.jinja").exists()
 
     filled_by_another_program("b" * 40, "config.json")
-    assert hub.open("o/checkpoint", HF_HUB_OFFLINE="1") == ["model.safetensors"]
+    hub.requests.clear()
+    assert hub.open("o/checkpoint") == ["model.safetensors"]
+    assert not hub.requests
