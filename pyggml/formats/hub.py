@@ -188,8 +188,8 @@ def _download(repo: str, revision: str, tag: str | None, need: Need, timeout: fl
         found = (folder := get(split_names(first))) / first
     else:
         found = folder = get(_small_files(available, need))
-    if found == folder and need == "model" and len(folders) == 1:  # refuse an unsupported model before fetching gigabytes
-        families.checkpoint_for(Settings.read(folder / "config.json"))
+    if found == folder and need == "model" and len(folders) == 1:
+        families.checkpoint_for(Settings.read(folder / "config.json"))  # refuse it now, before fetching gigabytes
         get([SINGLE if SINGLE in available else INDEX])
         get([path.name for path in weight_files(folder)])
     if len(folders) > 1:
