@@ -209,7 +209,8 @@ class Checkpoint:
                 f"{folder} holds PyTorch pickles, which can run code and are not read; get it as safetensors"
             )
         tensors = self.tensors(read_safetensors(*paths, skip=re.compile(self.skipped).search))
-        return ModelFiles(name, metadata, tensors, tuple(paths), folder)
+        headless = "output.weight" not in tensors and not self.config.get("tie_word_embeddings", bool, False)
+        return ModelFiles(name, metadata, tensors, tuple(paths), folder, headless)
 
     def _renamed(self, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
         """The tensors under GGUF's names, with each layer's experts stacked."""

@@ -122,6 +122,7 @@ class ModelFiles:
     """A model's settings and weights under GGUF's names, wherever they came from.
 
     `paths` are the files that hold the weights. `folder` is set for a checkpoint, whose tokenizer has its own files.
+    A checkpoint that is `headless` has no output layer, tied or not, and can only embed.
     """
 
     name: str
@@ -129,6 +130,7 @@ class ModelFiles:
     tensors: dict[str, StoredTensor]
     paths: tuple[Path, ...] = ()
     folder: Path | None = None
+    headless: bool = False
 
     @property
     def settings(self) -> Settings:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 LENGTHS = 1, 2, 3, 5, 7, 11, 15  # of drafts. They are few because each size of step needs a plan of its own.
 MAX_STEP = 16  # the tokens of all requests in a step with drafts
 BUSY = 8  # with this many tokens a step is bound by arithmetic, and a draft has nothing to gain
-MIN_GAIN = 1.05
+MIN_GAIN = 1.15  # a draft must promise this much, since the prices are rough and a new size of step needs a plan
 KNEE = 4.5  # the tokens whose arithmetic takes as long as reading the weights
 
 

@@ -82,9 +82,8 @@ class Encoder:
             if self.is_reranker:
                 self._finish, self._n_outputs = network.classify, network.n_labels
         else:
-            model = Model(
-                replace(files, tensors={k: t for k, t in files.tensors.items() if not k.startswith("dense_")})
-            )
+            tensors = {name: tensor for name, tensor in files.tensors.items() if not name.startswith("dense_")}
+            model = Model(replace(files, tensors=tensors, headless=False))
             self._states, self._n_vocab = Causal(model, self._n_threads), model.n_vocab
         lowercase, left = (settings.get(key, bool, False) for key in ("lowercase", "truncate_left"))
         self._framer = Framer(self.tokenizer, self.max_tokens, lowercase=lowercase, truncate_left=left)

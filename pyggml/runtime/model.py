@@ -71,6 +71,8 @@ class Model:
         weights = Weights(files, repack=_fits_memory(files) if repack is None else repack)
         network: Transformer = architecture(weights)
         refuse_leftovers(weights)
+        if files.headless:
+            raise weights.error("the weights lack lm_head, so it cannot generate; pyggml.Encoder embeds with it")
 
         self.name, self.metadata = files.name, files.metadata
         self.n_vocab, self.n_embd, self.n_layer = network.n_vocab, network.n_embd, len(network.blocks)

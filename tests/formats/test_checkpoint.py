@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 import pytest
 
-from pyggml import ModelError
+from pyggml import Encoder, ModelError, load
 from pyggml.formats import open_model
 from tests.formats.files import MODELS, MORE_MODELS, REFERENCE, checkpoint_copy, read_weights, write_gguf, write_weights
 
@@ -181,3 +181,10 @@ def test_a_cut_off_file_is_called_cut_off(tmp_path, name, kept):
     path.write_bytes(path.read_bytes()[:kept])
     with pytest.raises(ModelError, match=f"{name}.*cut off"):
         open_model(path.parent)
+
+
+def test_a_bare_model_without_an_output_layer_embeds_but_does_not_generate(tmp_path):
+    folder = checkpoint_copy(tmp_path, "qwen2", tie_word_embeddings=False, architectures=["Qwen2Model"])
+    with pytest.raises(ModelError, match="lack lm_head, so it cannot generate"):
+        load(folder)
+    assert Encoder(folder).embed(["Hello"]).shape == (1, 64)
