@@ -25,7 +25,11 @@ def schema(value):
 # Each has its route, its body, and how many are sent at once.
 CASES = {
     "nothing": (CHAT, HELLO, 1),
-    "1,400 patterns": (CHAT, schema({"patternProperties": {f"a{i}b": {"type": "integer"} for i in range(1400)}}), 1),
+    "1,400 patterns": (
+        CHAT,
+        schema({"patternProperties": {f"^k{i}_[a-z]+$": {"type": "integer"} for i in range(1400)}}),
+        1,
+    ),
     "a constant of 900 kB": (CHAT, schema({"const": "a b " * 225_000}), 1),
     "64 long stop strings": (TEXT, {"prompt": "a", "stop": [f"{' a' * 510}{i}" for i in range(64)]}, 1),
     "500,000 bad messages": (CHAT, {"messages": [0] * 500_000}, 1),

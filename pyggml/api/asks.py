@@ -87,6 +87,7 @@ class Ask(BaseModel):
     ))  # fmt: skip
     harmless: ClassVar[dict[str, tuple[Any, ...]]] = {}
     names_events: ClassVar[bool] = False  # whether a stream has `event:` lines, in place of a last [DONE]
+    needs_encoder: ClassVar[bool] = False
 
     model: str = ""  # there is only one, so any name will do
 

@@ -34,7 +34,7 @@ class ResponseFormat(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     type: Literal["text", "json_object", "json_schema"]
-    json_schema: Json = {}
+    json_schema: Json | None = None
 
     def constraint(self) -> Json | None:
         """The schema to follow, if any."""
@@ -42,7 +42,7 @@ class ResponseFormat(BaseModel):
             raise unsupported(f"response_format.{next(iter(self.model_extra))}")
         if self.type != "json_schema":
             return {"type": "object"} if self.type == "json_object" else None
-        if not isinstance(schema := self.json_schema.get("schema"), dict):
+        if not isinstance(schema := (self.json_schema or {}).get("schema"), dict):
             raise ApiError(400, "response_format of type json_schema needs json_schema.schema", param="response_format")
         return schema
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field, StrictInt
@@ -20,6 +20,8 @@ from pyggml.text.lengths import CHUNK
 
 class EmbeddingsAsk(Ask):
     """The body of /v1/embeddings."""
+
+    needs_encoder: ClassVar = True
 
     input: Items[str] | Items[Items[StrictInt]] = Field(min_length=1, max_length=MAX_PARTS)
     encoding_format: Literal["float", "base64"] = "float"
@@ -59,6 +61,8 @@ class EmbeddingsAsk(Ask):
 
 class RerankAsk(Ask):
     """The body of /v1/rerank."""
+
+    needs_encoder: ClassVar = True
 
     query: str
     documents: Items[str] = Field(min_length=1, max_length=MAX_PARTS)

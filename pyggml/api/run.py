@@ -33,7 +33,11 @@ class Run:
         self._n_started, self._closed, self._lock = 0, False, threading.Lock()
         self.done: dict[int, Completion] = {}
         self.first_event_at: float | None = None
-        self._fill()
+        try:
+            self._fill()
+        except BaseException:
+            self.close()
+            raise
 
     def __iter__(self) -> Iterator[Step]:
         """Waiting for the oldest answer runs the model for all. The others' events are then there to take."""

@@ -116,6 +116,8 @@ class Service:
     def _handler(self, kind: type[Ask]) -> Callable[[Request], Awaitable[Response]]:
         async def handle(request: Request) -> Response:
             body = await self._body(request)
+            if kind.needs_encoder:
+                _ = self._served.encoder  # for another model the route does not exist, whatever the body
             return _Later(lambda scope, receive, send: self._exchange(kind, body, scope, receive, send))
 
         return handle

@@ -30,7 +30,8 @@ class Reasoning:
 
 Piece = Text | Reasoning | ToolCall
 
-_State = Literal["start", "thought", "text", "call"]
+# An aside looks like a call inside a thought. It is one only if the model then stops, and never closes the thought.
+_State = Literal["start", "thought", "aside", "text", "call"]
 
 
 class Answer:
@@ -68,7 +69,7 @@ class Answer:
     @property
     def is_thinking(self) -> bool:
         """Whether the next token belongs to a thought that is kept apart."""
-        return self.state == "thought" and bool(self._markers)
+        return self.state in ("thought", "aside") and bool(self._markers)
 
     @property
     def stop_string(self) -> str | None:
@@ -104,6 +105,8 @@ class Answer:
             if syntax.has_free_header:  # in the channel of calls, a message with no recipient is for the user
                 start["".join(atoms(syntax.head)[:2] + atoms(syntax.middle)[-1:])] = "text"
         thought: dict[str, _State] = {**dict.fromkeys(control, "thought"), closer: "start"}
+        if not (chat.must_call or any(tool.strict for tool in chat.tools.values())):  # no grammar watches a thought
+            thought |= {syntax.trigger: "aside" for syntax in self._syntaxes if syntax.begins_anywhere}
         self._markers = {"start": _Markers(start), "thought": _Markers(thought), "text": _Markers(text)}
         return {id: token for token, id in control.items()}
 
@@ -116,6 +119,13 @@ class Answer:
                     break
                 pieces += self._read_calls()
                 continue
+            if self.state == "aside":
+                assert self._chat and self._chat.thoughts  # noqa: PT018
+                is_closed = self._chat.thoughts.closer in self.held
+                if not (final or is_closed):
+                    break
+                pieces += self._end_aside(may_be_calls=not is_closed)
+                continue
             markers = self._markers[self.state]
             if self.state == "start":
                 rest = self.held.lstrip()
@@ -127,8 +137,8 @@ class Answer:
             if found and found.start() < safe:
                 pieces += self._give(self.held[: found.start()])
                 was, self.state = self.state, markers.leading_to[found[0]]
-                self.held = self.held[found.start() if self.state == "call" else found.end() :]
-                self._space = self._space if self.state in (was, "call") else ""
+                self.held = self.held[found.start() if self.state in ("call", "aside") else found.end() :]
+                self._space = self._space if self.state in (was, "call", "aside") else ""
             elif self.state == "start":
                 self.state = "text"
             else:
@@ -136,6 +146,15 @@ class Answer:
                 self.held = self.held[safe:]
                 break
         return pieces
+
+    def _end_aside(self, *, may_be_calls: bool) -> list[Piece]:
+        assert self._chat
+        syntax = self._syntaxes[0]
+        calls, rest = syntax.read(self.held, self._chat.tools) if may_be_calls else ([], "")
+        if calls and not rest.strip():
+            return self._read_calls()
+        self.state, self.held = "thought", self.held.removeprefix(syntax.trigger)
+        return self._give(syntax.trigger)
 
     def _read_calls(self) -> list[Piece]:
         assert self._chat and self._chat.calls  # noqa: PT018

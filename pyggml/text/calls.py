@@ -43,6 +43,7 @@ class Pairs:
     without: str  # what follows the name in place of `middle` and `close`, if there are no arguments
     is_sorted: bool
     quotes_inside: bool  # whether strings in lists and objects have the same quote, and keys none
+    has_cdata: bool  # whether a string with markup in it is wrapped as in XML
 
 
 class Call(NamedTuple):
@@ -128,7 +129,7 @@ class CallSyntax:
             raise ValueError("no object")
         cursor.expect(_pattern(self.close.partition("}")[2]))
         name_key, arguments_key = (["", *re.findall(r'"(\w+)":', part)][-1] for part in (inside, self.middle))
-        arguments = next((call[key] for key in (arguments_key, "arguments", "parameters") if key in call), {})
+        arguments: Any = next((call[key] for key in (arguments_key, "arguments", "parameters") if key in call), {})
         cursor.id = call["id"] if isinstance(call.get("id"), str) else None
         return call.get(name_key), json.loads(arguments) if isinstance(arguments, str) else arguments
 
@@ -149,6 +150,8 @@ class CallSyntax:
             name = cursor.expect(f"(?:{key})(?={string_lead}|{other_lead})")[0]
             if cursor.skip(string_lead) or (not pairs.quote and cursor.skip(other_lead)):
                 value = cursor.until(re.escape(pairs.quote) + goes_on)
+                if pairs.has_cdata and value.startswith("<![CDATA[") and value.endswith("]]>"):
+                    value = value.removeprefix("<![CDATA[").removesuffix("]]>")
                 arguments[name] = schema.member(name).typed(value, unquoted=not pairs.quote)
             else:
                 cursor.expect(other_lead)

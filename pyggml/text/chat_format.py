@@ -208,6 +208,7 @@ class _CallStudy:
             without=self._written([{}]).partition(_NAMES[0])[2].removesuffix(syntax.end),
             is_sorted=backwards.index(_KEYS[0]) < backwards.index(_KEYS[1]),
             quotes_inside=len(quote) > 1 and quote + _WORD in self._written([{_KEYS[0]: [_WORD]}]),
+            has_cdata="<![CDATA[<" in self._written([{_KEYS[0]: "<"}]),
         )
         return replace(syntax, pairs=pairs)
 

@@ -115,6 +115,8 @@ class _Rules:
         return " | ".join(map(self._calls, by_trigger.values()))
 
     def _calls(self, syntax: CallSyntax) -> str:
+        if syntax.trigger == "{" and syntax.separator is None and not syntax.pairs:
+            return self.add(" | ".join(self._bare_call(syntax, tool) for tool in self._chat.tools.values()))
         opening = syntax.start + syntax.head
         call = self.add(" | ".join(self._call(syntax, tool) for tool in self._chat.tools.values()))
         more = ""
@@ -123,10 +125,16 @@ class _Rules:
         space = '" "?' if opening.startswith(" ") else ""
         return self.add(f"{space} {self.literal(opening.lstrip())} {call} {more} {self.literal(syntax.end)}")
 
+    def _bare_call(self, syntax: CallSyntax, tool: Tool) -> str:
+        """The lexer takes the longest match and never goes back, so this is cut as in an answer that is JSON too."""
+        lexemes = re.split(r'("[^"]*")', (syntax.head + tool.name + syntax.middle).lstrip())
+        arguments = self._json(_arguments(tool), syntax, tool)
+        return f"{' '.join(map(self.literal, lexemes))} {arguments} {self.literal(syntax.close)}"
+
     def _call(self, syntax: CallSyntax, tool: Tool) -> str:
         """From the name to the close."""
         named = self.literal(tool.name + syntax.middle.replace(NAME, tool.name))
-        schema = Schema(_closed({"type": "object"} | tool.parameters))
+        schema = _arguments(tool)
         if (pairs := syntax.pairs) is None:
             return f"{named} {self._json(schema, syntax, tool)} {self.literal(syntax.close)}"
         if not string_end(syntax):
@@ -224,6 +232,10 @@ def _laid_out(schema: Mapping[str, Any], *, compact: bool = False, lenient: bool
     space = "" if compact else " "
     layout = {"whitespace_flexible": False, "item_separator": "," + space, "key_separator": ":" + space}
     return {**schema, "x-guidance": layout | {"lenient": lenient} | dict(Schema(schema.get("x-guidance")).fields)}
+
+
+def _arguments(tool: Tool) -> Schema:
+    return Schema(_closed({"type": "object"} | tool.parameters))
 
 
 def _closed(schema: Any) -> Any:

@@ -139,5 +139,5 @@ class Tokenizer:
         """The ids of a text in which every control token that `escaper` has not hidden is meant as one."""
         if not escaped.isascii() and (bad := _SURROGATE.search(escaped)):
             raise ValueError(f"the text is not valid Unicode: it has the lone surrogate {bad[0]!a}")
-        # Unlike the encoder's `encode`, this call releases the GIL.
-        return list(self.vocabulary.encoder.encode_batch([escaped], add_special_tokens=False)[0].ids)
+        # Unlike the encoder's `encode`, this call releases the GIL, and works out no offsets.
+        return list(self.vocabulary.encoder.encode_batch_fast([escaped], add_special_tokens=False)[0].ids)

@@ -127,6 +127,24 @@ def test_a_schema_and_stop_strings_bind_only_the_answer(chat):
     assert (done.reasoning, done.text in ("yes", "no")) == ("Hm.", True)
 
 
+@pytest.mark.parametrize(
+    ("template", "call"), [("json in tags", NOW), ("bare json, one call", '{"name": "now", "parameters": {}}')]
+)
+@pytest.mark.parametrize("key", ["note", "name"])
+def test_with_tools_and_a_schema_the_answer_is_either(chat, template, call, key):
+    options = {"tools": TOOLS, "json_schema": {"properties": {key: {"enum": ["news"]}}, "required": [key]}}
+    assert [call.name for call in chat(call, template, **options).tool_calls] == ["now"]
+    assert chat(f'{{"{key}": "news"}}', template, **options).text == f'{{"{key}": "news"}}'
+
+
+def test_a_call_in_a_thought_counts_only_if_the_model_stops_there(chat):
+    done = chat(f"<think>Hm. {NOW}", tools=TOOLS)
+    assert (done.reasoning, done.finish_reason) == ("Hm.", "tool_calls")
+    for rest, text in ((" or not", ""), ("</think>No.", "No.")):
+        done = chat(f"<think>Hm. {NOW}{rest}", tools=TOOLS)
+        assert (done.reasoning, done.text, done.tool_calls) == (f"Hm. {NOW}{rest}".partition("</think>")[0], text, [])
+
+
 def test_a_thought_ends_when_its_budget_is_spent(chat):
     done = chat("X" * 100, "xml, always thinking", reasoning_budget=5)
     assert (done.reasoning, set(done.text)) == ("X" * 5, {"X"})

@@ -27,11 +27,11 @@ def llm():
         yield llm
 
 
-def test_a_schema_that_never_compiles_is_refused_and_leaves_nothing_running(llm, monkeypatch):
+def test_a_schema_that_never_compiles_is_refused_and_the_next_one_works(llm, monkeypatch):
     monkeypatch.setattr(constraint, "MAX_COMPILE_SECONDS", 0.3)
-    schema = {"type": "object", "patternProperties": {f"^.*a{i}b.*$": {"type": "integer"} for i in range(1400)}}
+    schema = {"type": "object", "patternProperties": {f"^k{i}_[a-z]+$": {"type": "integer"} for i in range(1400)}}
     with client_of(llm) as client:
-        with pytest.raises(openai.BadRequestError, match="JSON schema cannot be followed"):
+        with pytest.raises(openai.BadRequestError, match="over the limit"):
             chat(client, response_format={"type": "json_schema", "json_schema": {"name": "n", "schema": schema}})
         assert chat(client, response_format={"type": "json_object"}).choices[0].message.content.startswith("{")
 

@@ -60,6 +60,13 @@ TEMPLATES = {
         THINK,
         "<think>{% if enable_thinking is false %}</think>{% endif %}",
     ),
+    "xml with cdata": turns(
+        each_call(
+            '<use name="{{ f.name }}">'
+            + each_pair("<arg {{ k }}>{{ '<![CDATA[' + v + ']]>' if v is string and '<' in v else v }}</arg>")
+            + "</use>"
+        )
+    ),
     "python": turns(
         "<|use|>["
         + each_call(

@@ -18,7 +18,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
-MAX_HELPERS = 4
+MAX_HELPERS = 8
 MAX_MEMORY = 512 << 20
 _PATIENCE = 0.1  # seconds to wait for a busy helper before starting another
 
