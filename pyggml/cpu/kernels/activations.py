@@ -14,6 +14,7 @@ from pyggml.cpu.arguments import Written, arguments, at, row_of, share_rows
 from pyggml.cpu.kernel_cache import Body, kernel
 from pyggml.cpu.kernels.copies import dense
 from pyggml.cpu.kernels.formats import FORMATS
+from pyggml.cpu.kernels.values import filled
 from pyggml.cpu.plan import Plan
 from pyggml.cpu.simd import (
     BIAS,
@@ -48,15 +49,15 @@ class Rounding(NamedTuple):
 
 
 @inline
-def sizes_at(address: int) -> Vec:
-    """A strip's absolute values, as integers. Among those NaN is the largest, so it reaches the result."""
-    return abs(load(address, f32, STRIP)).view(i32)
+def larger(sizes: Vec, address: int) -> Vec:
+    """In each lane, the size or a strip's absolute value. A NaN is passed over here, and spoils its own strip."""
+    return maximum(sizes, abs(load(address, f32, STRIP)))
 
 
 @inline
 def unit_for(sizes: Vec) -> Vec:
     """The unit in which a row's scales neither overflow nor vanish."""
-    size = largest(sizes).view(f32)
+    size = largest(sizes)
     small = select((size > 0.0) & (size < 1 / _EXTREME), 1 / _EXTREME, 1.0)
     return select(size > _EXTREME, select(size < math.inf, _EXTREME, size), small)
 
@@ -68,7 +69,7 @@ def round_activations(group_size: int) -> Body:
         values = load(source, f32, STRIP)
         signs = (values.view(i32) & -(1 << 31) | 0x3F800000).view(f32)
         values = select(abs(values).equals(math.inf), signs, values * (1.0 / unit))  # beside infinities, all else is 0
-        size = largest(abs(values).view(i32)).view(f32)
+        size = largest(abs(values).view(i32)).view(f32)  # as integers NaN is the largest, so it reaches the result
         scale = ((size * (1 / 127)).view(i32) & -4).view(f32)  # with two bits to spare, the scaled bias is exact
         quants = nearest(values * select(size > 1e-30, 127.0 / size, 0.0))
         store(address, quants.to(i8))
@@ -83,9 +84,9 @@ def round_activations(group_size: int) -> Body:
         for row in range(first, last):
             i1, i2, i3 = row_of(x, row)
             source, n_strips = at(x, i1, i2, i3), x.ne[0] // STRIP
-            sizes = sizes_at(source)
-            for strip in range(1, n_strips):
-                sizes = maximum(sizes, sizes_at(source + strip * 4 * STRIP))
+            sizes = filled(0.0)
+            for strip in range(n_strips):
+                sizes = larger(sizes, source + strip * 4 * STRIP)
             unit = unit_for(sizes)
             for strip in range(n_strips):
                 store_strip(at(out, row) + strip * STRIP_BYTES, source + strip * 4 * STRIP, unit, zero)

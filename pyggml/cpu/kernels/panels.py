@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pyggml.cpu.arguments import Written, arguments, at, at_most, row_of, share_rows
+from pyggml.cpu.arguments import Written, arguments, at, row_of, share_rows
 from pyggml.cpu.kernel_cache import Body, kernel
 from pyggml.cpu.kernels.formats import FORMATS
 from pyggml.cpu.plan import Plan, table
@@ -22,9 +22,11 @@ from pyggml.cpu.simd import (
     Element,
     Vec,
     call_address,
+    helper,
     inline,
     join,
     load,
+    opaque,
     peek,
     prefetch_far,
     store,
@@ -38,7 +40,7 @@ from pyggml.graph.types import Type
 PANEL = 2 * LANES  # two registers, so that each activation that is loaded serves twice
 SUM_BYTES = 4 * PANEL  # of a token's results
 
-_QUAD = 16  # the bytes of each row that are transposed in registers
+QUAD = 16  # the bytes of each row that are transposed in registers
 
 
 def _moves_within(units: tuple[int, ...]) -> list[tuple[int, int]]:
@@ -53,17 +55,18 @@ def _moves_within(units: tuple[int, ...]) -> list[tuple[int, int]]:
 
 
 @functools.lru_cache(maxsize=64)
-def _moves_of_row(type: Type, length: int) -> NDArray[np.int64]:
+def moves_of_row(type: Type, length: int) -> NDArray[np.int64]:
+    """What `panel_packer` does for rows of that length: the offset and the size of each piece, in order."""
     size = length // type.block_size * type.type_size
-    period, first = (type.type_size, _moves_within(FORMATS[type].units)) if type.is_quantized else (_QUAD, [(0, _QUAD)])
+    period, first = (type.type_size, _moves_within(FORMATS[type].units)) if type.is_quantized else (QUAD, [(0, QUAD)])
     whole = np.arange(size // period)[:, None, None] * [period, 0] + first
     rest = [(offset, type.type_size) for offset in range(size - size % period, size, type.type_size)]
     return np.concatenate([whole.reshape(-1, 2), np.array(rest, np.int64).reshape(-1, 2)])
 
 
 def moves(plan: Plan, type: Type, length: int) -> Tensor:
-    """What `panel_packer` does for rows of that length: I64 `[2, n]`, the offsets and sizes of their pieces."""
-    return table(_moves_of_row(type, length))
+    """`moves_of_row` as a leaf."""
+    return table(moves_of_row(type, length))
 
 
 def _interleaved(first: Vec, second: Vec, width: int) -> list[Vec]:
@@ -80,21 +83,41 @@ def _transposed(rows: list[int]) -> list[Vec]:
     return [word for first, second in pairs for word in _interleaved(first, second, 2)]
 
 
+def transposed(source: int, stride: int) -> list[Vec]:
+    """The next four words of each of a panel's rows, as four vectors."""
+    rows = _rows_from(source, stride)
+    return [join(pair) for pair in zip(_transposed(rows[:LANES]), _transposed(rows[LANES:]), strict=True)]
+
+
+def _rows_from(source: int, stride: int) -> list[int]:
+    """The addresses of a panel's rows. Left alone, LLVM would keep all their offsets on the stack."""
+    fourths = [source]
+    while len(fourths) < PANEL // 4:
+        fourths.append(opaque(fourths[-1] + 4 * stride))
+    return [fourth + n * stride for fourth in fourths for n in range(4)]
+
+
 @inline
-def move_unit(source: int, stride: int, n_rows: int, to: int, unit: Element) -> None:
+def move_unit(source: int, stride: int, to: int, unit: Element) -> None:
+    for n, row in enumerate(_rows_from(source, stride)):
+        store(to + n * unit.bits // 8, peek(row, unit))
+
+
+@helper
+def move_slowly(source: int, stride: int, n_rows: int, to: int, unit: Element, size: int) -> None:
+    """One unit of `size` bytes. Past the matrix's end, the last row is repeated."""
     for row in range(PANEL):
-        store(to + row * unit.bits // 8, peek(source + at_most(row, n_rows - 1) * stride, unit))
+        store(to + row * size, peek(source + min(row, n_rows - 1) * stride, unit))
 
 
 @kernel
 def panel_packer(halves: bool) -> Body:
     """Packs the first `n_rows` rows, or `PANEL` if there are more, and fetches the next. `halves`: of 16-bit floats."""
+    unit, unit_size = (u16, 2) if halves else (u32, 4)
 
     @inline
-    def move_quad(source: int, stride: int, n_rows: int, to: int) -> None:
-        rows = [source + at_most(row, n_rows - 1) * stride for row in range(PANEL)]
-        for n, pair in enumerate(zip(_transposed(rows[:LANES]), _transposed(rows[LANES:]), strict=True)):
-            word = join(pair)
+    def move_quad(source: int, stride: int, to: int) -> None:
+        for n, word in enumerate(transposed(source, stride)):
             store(to + n * 4 * PANEL, join([word.view(u16)[0::2], word.view(u16)[1::2]]) if halves else word)
 
     def run(source: int, stride: int, n_rows: int, moves: int, n_moves: int, panel: int) -> None:
@@ -102,16 +125,21 @@ def panel_packer(halves: bool) -> Body:
             offset, size = peek(move), peek(move + 8)
             start, to, upcoming = source + offset, panel + offset * PANEL, source + (stride + offset) * PANEL
             prefetch_far(upcoming)
-            if size == _QUAD:
-                for line in range(CACHE_LINE, _QUAD * PANEL, CACHE_LINE):
+            if size == QUAD and n_rows >= PANEL:
+                for line in range(CACHE_LINE, QUAD * PANEL, CACHE_LINE):
                     prefetch_far(upcoming + line)
-                move_quad(start, stride, n_rows, to)
+                move_quad(start, stride, to)
+            elif size == 2 and n_rows >= PANEL:
+                move_unit(start, stride, to, u16)
+            elif size == 1 and n_rows >= PANEL:
+                move_unit(start, stride, to, u8)
             elif size == 2:
-                move_unit(start, stride, n_rows, to, u16)
+                move_slowly(start, stride, n_rows, to, u16, 2)
             elif size == 1:
-                move_unit(start, stride, n_rows, to, u8)
+                move_slowly(start, stride, n_rows, to, u8, 1)
             else:
-                move_unit(start, stride, n_rows, to, u32)
+                for skipped in range(0, size, unit_size):
+                    move_slowly(start + skipped, stride, n_rows, to + skipped * PANEL, unit, unit_size)
 
     return run
 

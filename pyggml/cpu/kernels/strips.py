@@ -19,22 +19,19 @@ from pyggml.cpu.simd import (
     HAS_FMA,
     TOKENS_AT_ONCE,
     Vec,
-    clear_bytes,
+    by_cases,
     dot,
     f32,
-    fetch_ahead,
     fma,
     inline,
     load,
     peek,
     prefetch,
-    splat,
     store,
 )
 from pyggml.graph.types import Type
 
-# For each of its groups: the words of quants, and the scale followed by any offset.
-Strip = Sequence[tuple[Sequence[Vec], Sequence[Vec]]]
+Strip = Sequence[Vec]  # for each of its groups: the words of quants, the scale, and any offset
 
 SEVERAL, ONE = tuple(range(TOKENS_AT_ONCE)), (0,)  # tuples, because inline code is made for a tuple's length
 
@@ -47,15 +44,16 @@ def _unpacked(type: Type, block: Block, index: int) -> Strip:
     block.upcoming = (start + line for line in range(0, size // n_strips, CACHE_LINE))
     n_groups = STRIP // format.group_size
     groups = [format.unpack(block, index * n_groups + n) for n in range(n_groups)]
-    fetch_ahead(block.upcoming)
-    return [
-        (quants.split(4 * PANEL), [scale] if offset is None else [scale, offset]) for quants, scale, offset in groups
-    ]
+    block.fetch_upcoming()
+    return [vec for quants, *factors in groups for vec in (*quants.split(4 * PANEL), *factors) if vec is not None]
 
 
 def _plus_products(format: Format, sums: Iterable[Vec], strip: Strip, tokens: Sequence[int]) -> Iterable[Vec]:
     """`tokens` are the addresses of their strips of activations. The sums are taken last, when registers are free."""
-    for group, (words, (scale, *offsets)) in enumerate(strip):
+    n_groups, n_words = STRIP // format.group_size, format.group_size // 4
+    for group in range(n_groups):
+        vecs = strip[group * len(strip) // n_groups : (group + 1) * len(strip) // n_groups]
+        words, (scale, *offsets) = vecs[:n_words], vecs[n_words:]
         skipped, term = group * format.group_size, TERMS + 4 * group
         products = dot(words, format.top, [x + skipped for x in tokens], term - skipped if format.zero else None)
         sums = [fma(_unbiased(p, x), scale, so_far) for p, x, so_far in zip(products, tokens, sums, strict=True)]
@@ -73,7 +71,10 @@ def _unbiased(products: Vec, x: int) -> Vec:
 @inline
 def strip_of(type: Type, panel: int, index: int) -> Strip:
     n_strips = type.block_size // STRIP
-    return _unpacked(type, Block(panel + index // n_strips * PANEL * type.type_size, PANEL), index % n_strips)
+    address = panel + index // n_strips * PANEL * type.type_size
+    if FORMATS[type].unrolled:
+        return by_cases(index % n_strips, n_strips, lambda n: _unpacked(type, Block(address, PANEL), n))
+    return _unpacked(type, Block(address, PANEL), index % n_strips)
 
 
 @inline
@@ -91,7 +92,6 @@ def add_strip(type: Type, strip: Strip, slots: tuple[int, ...], tokens: int, off
 @kernel
 def band_loops(type: Type) -> Body:
     def run(panel: int, length: int, tokens: int, n_tokens: int, sums: int) -> None:
-        clear_bytes(sums, n_tokens * SUM_BYTES)
         for index in range(length // STRIP):
             strip, offset, token = strip_of(type, panel, index), index * STRIP_BYTES, 0
             while token + TOKENS_AT_ONCE <= n_tokens:
@@ -105,17 +105,22 @@ def band_loops(type: Type) -> Body:
 
 
 @inline
-def no_sums() -> Vec:
-    return splat(0.0, PANEL)
+def sums_at(address: int) -> Vec:
+    return load(address, f32, PANEL)
 
 
-@inline
-def plus_block(type: Type, sums: Vec, panel: int, index: int, token: int) -> Vec:
-    block, n_strips = Block(panel + index * PANEL * type.type_size, PANEL), type.block_size // STRIP
+def plus_block(type: Type, sums: Vec, block: Block, index: int, token: int) -> Vec:
+    """Adds one token's products with the rows' block of that index."""
+    n_strips = type.block_size // STRIP
     for n in range(n_strips):
         x = token + (index * n_strips + n) * STRIP_BYTES
         (sums,) = _plus_products(FORMATS[type], [sums], _unpacked(type, block, n), [x])
     return sums
+
+
+@inline
+def plus_packed(type: Type, sums: Vec, panel: int, index: int, token: int) -> Vec:
+    return plus_block(type, sums, Block(panel + index * PANEL * type.type_size, PANEL), index, token)
 
 
 @kernel
@@ -125,14 +130,14 @@ def single_loops(type: Type) -> Body:
 
     def run(panel: int, length: int, tokens: int, n_tokens: int, out: int) -> None:
         for token in range(n_tokens):
-            sums, x = no_sums(), peek(tokens + 8 * token)
+            sums, x = sums_at(out + token * SUM_BYTES), peek(tokens + 8 * token)
             for index in range(length // block_size):
-                sums = plus_block(type, sums, panel, index, x)
+                sums = plus_packed(type, sums, panel, index, x)
             store(out + token * SUM_BYTES, sums)
 
     return run
 
 
 def quantized_loops(type: Type, several: bool) -> int:
-    """A kernel that multiplies a panel of `length` columns by the tokens whose addresses are listed, into `sums`."""
+    """A kernel that adds to `sums` the products of `length` columns of a panel with the tokens that are listed."""
     return band_loops(type) if several or not FORMATS[type].unrolled else single_loops(type)

@@ -21,7 +21,6 @@ from pyggml.cpu.simd import (
     load,
     peek,
     prefetch,
-    splat,
     store,
 )
 from pyggml.graph.types import Type
@@ -35,9 +34,10 @@ Tokens = tuple[int, ...]  # for each token, the address of its activations
 
 
 @inline
-def tile_of(slots: tuple[int, ...], tokens: int, n_tokens: int) -> tuple[Tokens, Sums]:
+def tile_of(slots: tuple[int, ...], tokens: int, n_tokens: int, sums: int) -> tuple[Tokens, Sums]:
     """A tile that reaches past the end takes the last token again."""
-    return tuple(peek(tokens + 8 * at_most(slot, n_tokens - 1)) for slot in slots), (splat(0.0, PANEL),) * len(slots)
+    taken = [at_most(slot, n_tokens - 1) for slot in slots]
+    return tuple(peek(tokens + 8 * n) for n in taken), tuple(load(sums + n * SUM_BYTES, f32, PANEL) for n in taken)
 
 
 @inline
@@ -58,7 +58,7 @@ def store_all(address: int, sums: Sums) -> None:
 
 @helper
 def run_tile(type: Type, slots: tuple[int, ...], panel: int, length: int, tokens: int, n_tokens: int, out: int) -> None:
-    tile, sums = tile_of(slots, tokens, n_tokens)
+    tile, sums = tile_of(slots, tokens, n_tokens, out)
     for column in range(length):
         sums = add_column(type, sums, panel, column, tile)
     store_all(out, sums)

@@ -33,8 +33,8 @@ _HAS_MATRICES = "i8mm" in TARGET.features
 # begins here needs no conversion.
 BIAS = 0x4B400000
 
-# So many tokens give `dot` enough independent sums to hide its latency.
-TOKENS_AT_ONCE = 4 if (_IS_AVX or _IS_NEON) and not _IN_PAIRS else 2
+# So many tokens give `dot` enough independent sums to hide its latency, and share the weights that it has to reload.
+TOKENS_AT_ONCE = 4 if _IS_AVX or _IS_NEON else 2
 
 
 def _instruction(name: str, element: Element, *operands: Vec) -> Vec:
@@ -97,7 +97,7 @@ def dot(words: Sequence[Vec], top: int, tokens: Sequence[int], start_at: int | N
     if _HAS_MATRICES and len(tokens) % 2 == 0:
         return [s for n in range(0, len(sums), 2) for s in _dot_two_by_two(sums[n : n + 2], words, tokens[n : n + 2])]
     for index, word in enumerate(words):  # tokens innermost, so that neighbouring instructions are independent
-        sums = [_dot_quads(s, word, _quad(at, index, rows)) for s, at in zip(sums, tokens, strict=True)]
+        sums = [dot_quads(s, word, _quad(at, index, rows)) for s, at in zip(sums, tokens, strict=True)]
     return sums
 
 
@@ -107,8 +107,10 @@ def _quad(address: int, index: int, rows: int) -> Vec:
     return splat(quad, rows).view(i8)
 
 
-def _dot_quads(sums: Vec, weights: Vec, activations: Vec) -> Vec:
-    """Adds four neighbouring products to each lane."""
+def dot_quads(sums: Vec, weights: Vec, activations: Vec) -> Vec:
+    """Adds four neighbouring products of bytes to each lane. Without VNNI, no weight may be over 127 in size."""
+    if _IN_PAIRS:
+        return sums + _widened(_multiply_pairs(weights, activations))
     if _IS_AVX:
         return _instruction(f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", i32, sums, weights, activations)
     if _IS_NEON:

@@ -9,16 +9,24 @@ from typing import Any
 from llvmlite import ir
 
 from pyggml.cpu.simd.staging import builder, inline
-from pyggml.cpu.simd.target import IS_ARM, IS_X86
+from pyggml.cpu.simd.target import IS_ARM, IS_X86, TARGET
 from pyggml.cpu.simd.vector import Element, Vec, as_vec, boolean, call, constant, i8, i32, i64, join, minimum, suffix
 
 CACHE_LINE = 64
 # Bytes by which `stream` prefetches ahead, into each cache. The hardware's own prefetch stops at every page.
 L2_LEAD, L1_LEAD = 4096, 512
+# Skylake's Xeons, the only ones with AVX-512 but no VNNI, stream 7% faster with one long lead into L1.
+_IN_TWO_STAGES = "avx512f" not in TARGET.features or "avx512vnni" in TARGET.features
 
 
 def _pointer(address: int, to: ir.Type) -> ir.Value:
     return builder().inttoptr(as_vec(address).value, to.as_pointer())
+
+
+def opaque(address: int) -> Any:
+    """The same address, of whose origin LLVM knows nothing."""
+    hide = ir.InlineAsm(ir.FunctionType(i64.llvm(), [i64.llvm()]), "", "=r,0")
+    return Vec(builder().call(hide, [as_vec(address).value]), i64)
 
 
 def lanes_below(count: int, lanes: int) -> Vec:
@@ -117,8 +125,9 @@ def stream(address: int, element: Element, lanes: int, upcoming: Iterator[int]) 
 def fetch_ahead(places: Iterable[int]) -> None:
     """Prefetches what a stream of memory will need some time after each of the places."""
     for place in places:
-        prefetch_far(place + L2_LEAD)
-        prefetch(place + L1_LEAD)
+        if _IN_TWO_STAGES:
+            prefetch_far(place + L2_LEAD)
+        prefetch(place + (L1_LEAD if _IN_TWO_STAGES else L2_LEAD))
         _stay_in_order()
 
 

@@ -22,6 +22,7 @@ class Element:
     is_float: bool = False
     signed: bool = True
 
+    @functools.cache  # noqa: B019  # there are a dozen elements, and they live for good
     def llvm(self, lanes: int = 1) -> ir.Type:
         """LLVM's type for so many lanes. One lane is a plain scalar."""
         floats = {16: ir.HalfType(), 32: ir.FloatType(), 64: ir.DoubleType()}
@@ -150,7 +151,12 @@ def _shuffle(a: Vec, b: Vec, lanes: list[int]) -> Vec:
         first, second = (builder().insert_element(empty, scalar, i32.llvm()(0)) for scalar in (first, second))
     if len(lanes) == 1:
         return Vec(builder().extract_element(first, i32.llvm()(lanes[0])), a.element)
-    return Vec(builder().shuffle_vector(first, second, constant(lanes, i32).value), a.element)
+    return Vec(builder().shuffle_vector(first, second, _mask(tuple(lanes))), a.element)
+
+
+@functools.cache
+def _mask(lanes: tuple[int, ...]) -> ir.Value:
+    return constant(lanes, i32).value
 
 
 def join(pieces: Sequence[Vec]) -> Vec:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from pyggml.cpu.simd import Element, Vec, constant, from_f16, i32, join, moved_bits, stream, u8, u16, u32
+from pyggml.cpu.simd import Element, Vec, constant, fetch_ahead, from_f16, i32, join, moved_bits, stream, u8, u16, u32
 
 
 class Block:
@@ -22,7 +22,7 @@ class Block:
     def field(self, offset: int, element: Element = u8) -> Vec:
         """A unit as one number a row."""
         if (offset, element) not in self._fields:
-            self._fields[offset, element] = self._read(offset, element, 1)
+            self._fields[offset, element] = self.read(offset, element, 1)
         return self._fields[offset, element]
 
     def half(self, offset: int) -> Vec:
@@ -39,10 +39,15 @@ class Block:
 
     def words(self, offset: int, size: int) -> Vec:
         """`size` bytes of a field of 4-byte units, as u8: the first word of each row, then the second, and so on."""
-        return self._read(offset, u8, size)
+        return self.read(offset, u8, size)
 
-    def _read(self, offset: int, element: Element, count: int) -> Vec:
+    def read(self, offset: int, element: Element, count: int) -> Vec:
+        """What the methods above are made of."""
         return stream(self.address + offset * self.rows, element, count * self.rows, self.upcoming)
+
+    def fetch_upcoming(self) -> None:
+        """The prefetches that no read has taken along."""
+        fetch_ahead(self.upcoming)
 
 
 class Group(NamedTuple):

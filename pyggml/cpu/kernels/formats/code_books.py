@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyggml.cpu.kernels.formats.block import flags
-from pyggml.cpu.simd import Vec, gather, join, select, u8, u32
+from pyggml.cpu.simd import Vec, gather, join, select
 
 
 @functools.cache
@@ -24,9 +24,7 @@ def code_book(name: str, zero: int, step: int = 1) -> NDArray[np.uint8]:
 
 def entries(book: NDArray[np.uint8], indices: Sequence[Vec]) -> Vec:
     """The quants that each row's indices stand for, ordered like `Block.words`."""
-    rows, n_words = indices[0].lanes, book.shape[1] // 4
-    found = gather(book, join(indices)).view(u32).split(rows * n_words)
-    return join([entry[word::n_words] for entry in found for word in range(n_words)]).view(u8)
+    return join(gather(book, indices))
 
 
 def signed(quants: Vec, zero: int, signs: Vec) -> Vec:
