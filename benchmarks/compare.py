@@ -1,33 +1,30 @@
-"""Times pyggml and llama.cpp in turn on the same files. Needs the `peer` extra, and an idle machine.
+"""Times pyggml beside llama.cpp, ik_llama.cpp and the hardware's limits. Needs the `peer` extra, and an idle machine.
 
-    python benchmarks/compare.py FOLDER [CASE ...] [--chart docs/speed.svg]
+    python benchmarks/compare.py FOLDER [CASE ...] [--ik LLAMA_BENCH] [--chart SVG] [--page MARKDOWN]
 
-The files, 12 GB for all cases, are written to FOLDER once. A CASE is a number from the printed table. Each round
-times a 512-token prompt and 32 decoding steps in both engines, and a plain read of as many bytes as a step needs.
+The files, 9 GB for all cases, are written to FOLDER once. A CASE is a number from the printed table. Each round times a
+prompt and 32 decoding steps in each engine, a plain read of as many bytes as a step needs, and the int8 peak.
 """
 
 import argparse
-import ctypes
 import os
+import re
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-import llama_cpp
 import numpy as np
+from limits import filled_memory, int8_peak, read_speed
+from peers import LlamaCpp, ik_speeds
 from shapes import file_for
 
 import pyggml as gg
-from pyggml.cpu.kernel_cache import kernel
-from pyggml.cpu.kernels.values import filled, read
-from pyggml.cpu.simd import prefetch, store
 from pyggml.cpu.simd.target import TARGET
 from pyggml.formats import open_model
 from pyggml.graph.cores import default_threads
-from pyggml.graph.storage import address, allocate
 
-N_PROMPT, N_STEPS = 512, 32
+N_STEPS = 32
+HEADER = "| | case | prompt | llama.cpp | ik | of the int8 peak | decoding | llama.cpp | ik | of a plain read |"
 
 
 class Case(NamedTuple):
@@ -35,155 +32,122 @@ class Case(NamedTuple):
     type: str
     depth: int = 0  # tokens that are already in the cache
     n_seq: int = 1
+    repack: bool = True  # in pyggml; the peers keep their defaults
 
     def __str__(self):
-        extra = f", depth {self.depth:,}" * bool(self.depth) + f", {self.n_seq} sequences" * (self.n_seq > 1)
-        return f"{self.shape} {self.type}{extra}"
+        extras = f", depth {self.depth:,}" * bool(self.depth) + f", {self.n_seq} sequences" * (self.n_seq > 1)
+        return f"{self.shape} {self.type}{extras}{'' if self.repack else ', no repacking'}"
 
 
 CASES = [
-    *(Case("llama-1b", type) for type in ("Q4_0", "Q8_0", "Q4_K_M")),
-    *(Case("llama-135m", type) for type in ("Q4_0", "Q8_0", "Q4_K_M", "F16")),
+    *(Case("llama-1b", type) for type in ("Q4_K_M", "Q4_0", "Q8_0")),
     Case("gemma3-1b", "Q4_0"),
+    *(Case("llama-135m", type) for type in ("Q4_0", "Q8_0", "F16")),
+    Case("qwen3.5-0.8b", "Q4_K_M"),
+    Case("qwen3-moe-3layer", "Q4_K_M"),
+    Case("gpt-oss-2layer", "MXFP4_MOE"),
+    Case("qwen3-moe-3layer", "IQ2_XXS"),
+    Case("qwen3-moe-3layer", "Q4_K_M", repack=False),
     Case("llama-135m", "Q4_0", depth=4096),
     Case("mla-4layer", "Q4_0", depth=4096),
     Case("llama-135m", "Q4_0", n_seq=8),
 ]
 
 
-class LlamaCpp:
-    """The part of a pyggml context that is timed, with flash attention and a small window cache as in llama-bench."""
+class Result(NamedTuple):
+    """Each field has a figure for the prompt and one for decoding. The last three are medians of ratios."""
 
-    def __init__(self, path, n_ctx, n_threads, n_seq_max):
-        self.model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
-        params = llama_cpp.llama_context_default_params()
-        params.n_ctx, params.n_batch, params.n_seq_max = n_ctx, n_ctx, n_seq_max
-        params.n_threads, params.n_threads_batch = n_threads, n_threads
-        params.flash_attn_type, params.swa_full = 1, False
-        self.context = llama_cpp.llama_init_from_model(self.model, params)
-        self.memory, self.batch = llama_cpp.llama_get_memory(self.context), llama_cpp.llama_batch_init(n_ctx, 0, 1)
-        self.n_vocab, self.cache = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self.model)), self
-
-    def seq_rm(self, seq, p0):
-        llama_cpp.llama_memory_seq_rm(self.memory, seq, p0, -1)
-
-    def decode_batch(self, tokens_by_seq):
-        batch, last_rows = self.batch, {}
-        batch.n_tokens = 0
-        for seq, tokens in tokens_by_seq.items():
-            for position, token in enumerate(tokens, llama_cpp.llama_memory_seq_pos_max(self.memory, seq) + 1):
-                row = last_rows[seq] = batch.n_tokens
-                batch.token[row], batch.pos[row], batch.logits[row] = token, position, False
-                batch.n_seq_id[row], batch.seq_id[row][0], batch.n_tokens = 1, seq, row + 1
-            batch.logits[row] = True
-        if llama_cpp.llama_decode(self.context, batch):
-            raise SystemExit("llama.cpp could not decode")
-        rows = {seq: llama_cpp.llama_get_logits_ith(self.context, row) for seq, row in last_rows.items()}
-        return {seq: np.ctypeslib.as_array(row, (1, self.n_vocab)).copy() for seq, row in rows.items()}
-
-    def close(self):
-        llama_cpp.llama_batch_free(self.batch)
-        llama_cpp.llama_free(self.context)
-        llama_cpp.llama_model_free(self.model)
+    speed: np.ndarray  # tokens a second
+    over_llama: np.ndarray
+    over_ik: np.ndarray  # NaN where it was not run
+    of_limit: np.ndarray
 
 
-@kernel
-def streaming_read():
-    def run(start, end, n_passes):
-        sums = filled(0.0)
-        for _ in range(n_passes):
-            for line in range(start, end, 128):
-                prefetch(line + 4096)
-                prefetch(line + 4160)
-                sums += read(gg.F32, line, 0)
-        store(start, sums)
-
-    return run
-
-
-def reads_a_second(memory, n_threads):
-    """How often the threads together can read the bytes: what decoding would reach if it did nothing else."""
-    run = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(streaming_read())
-    part, start = len(memory) // n_threads // 128 * 128, time.perf_counter()
-    with ThreadPoolExecutor(n_threads) as pool:
-        for thread in range(n_threads):
-            pool.submit(run, address(memory) + thread * part, address(memory) + (thread + 1) * part, N_STEPS)
-    return N_STEPS / (time.perf_counter() - start)
-
-
-def work_of(path, case):
-    """The bytes that a decoding step must read, and the operations in a prompt token's products with the weights."""
+def work_of(path, case, n_prompt):
+    """The operations in a prompt token's products with the weights, and the bytes that a decoded token must read."""
     files, n_bytes, n_operations = open_model(path), 0, 0
     keys = {key.partition(".")[2]: value for key, value in files.metadata.items()}
     for name, stored in files.tensors.items():
         used = keys["expert_used_count"] / keys["expert_count"] if "_exps" in name else 1
-        n_bytes += used * stored.nbytes  # the embedding is also the output layer
+        is_looked_up = name == "token_embd.weight" and "output.weight" in files.tensors
+        n_bytes += 0 if is_looked_up else used * stored.nbytes
         is_pruned = not name.startswith("blk.") or name.startswith(f"blk.{keys['block_count'] - 1}.")
         n_operations += 0 if is_pruned else 2 * used * np.prod(stored.ne)
-    n_cells = case.n_seq * (case.depth + N_STEPS // 2) + N_PROMPT
-    return int(n_bytes) + sum(gg.Model(files).cache_bytes(n_ctx=n_cells)), n_operations
+    n_cells = case.n_seq * (case.depth + N_STEPS // 2) + n_prompt
+    return n_operations, (n_bytes + sum(gg.Model(files).cache_bytes(n_ctx=n_cells))) / case.n_seq
 
 
-def one_round(engine, case, seed):
-    """Tokens a second for the prompt and for decoding, and the last logits."""
-    rng, speeds = np.random.default_rng(seed), []
+def one_round(engine, case, n_prompt, n_steps, seed):
+    """Tokens a second for the prompt and for decoding, and the prompt's last logits."""
+    rng, speeds, logits = np.random.default_rng(seed), [], []
     for seq in range(case.n_seq):
         engine.cache.seq_rm(seq, case.depth)
-    time.sleep(0.3)  # the other engine's threads stop spinning
-    for n_calls, n_tokens in [(1, N_PROMPT // case.n_seq), (N_STEPS, 1)]:
+    time.sleep(0.1)  # the other engine's threads stop spinning
+    for n_calls, n_tokens in [(1, n_prompt // case.n_seq), (n_steps, 1)]:
         batches = [dict(enumerate(rows)) for rows in rng.integers(10, 300, (n_calls, case.n_seq, n_tokens)).tolist()]
         start = time.perf_counter()
         for batch in batches:
-            logits = engine.decode_batch(batch)
+            last = engine.decode_batch(batch)
         speeds.append(n_calls * case.n_seq * n_tokens / (time.perf_counter() - start))
-    return speeds, logits[0][0]
+        logits.append(last[0][0].copy())
+    return np.array(speeds), logits
 
 
-def compare(case, folder, n_threads, n_rounds):
-    """Prints the case's row, and gives the median ratios for the prompt and for decoding."""
-    path = file_for(folder, case.shape, case.type)
-    options = {"n_ctx": case.n_seq * (case.depth + 800), "n_threads": n_threads, "n_seq_max": case.n_seq}
-    engines = gg.load(path).context(**options), LlamaCpp(path, **options)
-    n_bytes, n_operations = work_of(path, case)
-    memory = allocate(n_bytes, huge_pages=True)
-    memory[:] = np.random.default_rng(0).integers(48, 64, n_bytes, np.uint8)  # as floats, nothing special
+def measure(case, args):
+    path = file_for(args.folder, case.shape, case.type)
+    n_ctx = case.n_seq * (case.depth + args.prompt + 288)
+    options = {"n_ctx": n_ctx, "n_threads": args.threads, "n_seq_max": case.n_seq}
+    engines = gg.load(path, repack=case.repack).context(**options), LlamaCpp(path, **options)
+    n_operations, n_bytes = work_of(path, case, args.prompt)
+    memory = filled_memory(int(n_bytes * case.n_seq))
     for engine in engines:
         if case.depth:
             engine.decode_batch({seq: [10 + i % 290 for i in range(case.depth)] for seq in range(case.n_seq)})
-    rounds = []
-    for seed in range(1 + n_rounds):  # the first warms up
-        ours, our_logits = one_round(engines[0], case, seed)
-        ceiling = case.n_seq * reads_a_second(memory, n_threads)
-        theirs, their_logits = one_round(engines[1], case, seed)
-        if np.corrcoef(our_logits, their_logits)[0, 1] < 0.99:
-            raise SystemExit(f"{case}: the engines' logits differ")
-        rounds.append([*ours, *theirs, *np.divide(ours, theirs), ours[1] / ceiling, ceiling / theirs[1]])
+        one_round(engine, case, 16, 2, seed=0)  # warms up
+    rounds, agreements, start = [], [], time.perf_counter()
+    while len(rounds) < args.rounds or time.perf_counter() - start < args.seconds:
+        limits = int8_peak(args.threads) / n_operations, read_speed(memory, args.threads) / n_bytes
+        (ours, our_logits), (theirs, their_logits) = (
+            one_round(engine, case, args.prompt, N_STEPS, seed=len(rounds)) for engine in engines
+        )
+        ik = np.full(2, np.nan)
+        if args.ik and not case.depth and case.n_seq == 1:
+            ik = np.fmax(*(ik_speeds(args.ik, path, args.prompt, N_STEPS, args.threads, rtr) for rtr in (False, True)))
+        agreements += [np.corrcoef(pair)[0, 1] for pair in zip(our_logits, their_logits, strict=True)]
+        rounds.append([ours, ours / theirs, ours / ik, ours / limits])
     for engine in engines:
         engine.close()
-    prompt, decoding, their_prompt, their_decoding, *ratios, of_ceiling, bound = np.median(rounds[1:], axis=0)
-    cells = [
-        f"{prompt:,.0f} / {their_prompt:,.0f} = **{ratios[0]:.2f}**",
-        f"{prompt * n_operations / 1e9:.0f}",
-        f"{decoding:,.1f} / {their_decoding:,.1f} = **{ratios[1]:.2f}**",
-        f"{decoding / case.n_seq * n_bytes / 1e9:.1f} ({of_ceiling:.0%})",
-        f"{bound:.2f}",
-    ]
-    print(f"| {CASES.index(case) + 1} | {case} | {' | '.join(cells)} |", flush=True)
-    return ratios
+    if not np.median(agreements) > 0.99:  # the median, because rounding now and then picks another expert
+        raise SystemExit(f"{case}: the engines' logits correlate only {np.median(agreements):.3f}")
+    return Result(*np.median(rounds, axis=0))
 
 
-def draw(ratios, path):
+def row_of(case, result):
+    cells = [CASES.index(case) + 1, case]
+    for digits, (speed, over_llama, over_ik, of_limit) in enumerate(zip(*result, strict=True)):
+        ik = "" if np.isnan(over_ik) else f"**{over_ik:.2f}**"
+        cells += [f"{speed:,.{digits}f}", f"**{over_llama:.2f}**", ik, f"{of_limit:.0%}"]
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+def draw(results, path, n_prompt):
+    """Everything is a multiple of llama.cpp's speed."""
     import matplotlib.pyplot as plt
 
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "pyggml"})
-    figure, axes = plt.subplots(1, 2, sharex=True, sharey=True, figsize=(8, 3.6), layout="constrained")
-    for column, (axis, title) in enumerate(zip(axes, ("512-token prompt", "decoding"), strict=True)):
-        bars = axis.barh(list(map(str, ratios)), [pair[column] for pair in ratios.values()], color="#3b75af")
-        axis.bar_label(bars, fmt="%.1f", padding=3)
-        axis.axvline(1, color="black", linewidth=1)
-        axis.set(title=title, xlabel="times llama.cpp's speed", xmargin=0.12)
+    figure, axes = plt.subplots(1, 2, sharey=True, figsize=(9, 1.4 + 0.27 * len(results)), layout="constrained")
+    names, titles = list(map(str, results)), (f"{n_prompt}-token prompt", "decoding")
+    for column, (axis, title) in enumerate(zip(axes, titles, strict=True)):
+        _, ours, over_ik, of_limit = np.array(list(results.values()))[:, :, column].T
+        axis.barh(names, ours / of_limit, color="#e2e2e2", label="limit: int8 peak, plain read")
+        axis.bar_label(axis.barh(names, ours, color="#3b75af", label="pyggml"), fmt="%.1f", padding=3)
+        if not np.isnan(over_ik).all():
+            axis.plot(ours / over_ik, names, "D", color="#ef8636", markersize=5, label="ik_llama.cpp")
+        axis.axvline(1, color="black", linewidth=1, label="llama.cpp")
+        axis.set(title=title, xlabel="times llama.cpp's speed", xlim=(0, 1.6 * ours.max()))
         axis.spines[["top", "right"]].set_visible(False)
     axes[0].invert_yaxis()
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(path, metadata={"Date": None})
 
 
@@ -192,18 +156,26 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("cases", nargs="*", type=int, default=range(1, len(CASES) + 1))
     parser.add_argument("-t", "--threads", type=int, default=default_threads())
-    parser.add_argument("-r", "--rounds", type=int, default=7)
+    parser.add_argument("-p", "--prompt", type=int, default=512, help="tokens")
+    parser.add_argument("-r", "--rounds", type=int, default=5, help="at least so many for each case")
+    parser.add_argument("--seconds", type=float, default=20, help="a quick case gets more rounds, for so long")
+    parser.add_argument("--ik", help="ik_llama.cpp's llama-bench")
     parser.add_argument("--chart", type=Path, help="needs the plot extra")
+    parser.add_argument("--page", type=Path, help="a Markdown file, whose copy of the table is replaced")
     args = parser.parse_intermixed_args()
 
-    quiet = llama_cpp.llama_log_callback(lambda level, text, data: None)
-    llama_cpp.llama_log_set(quiet, ctypes.c_void_p())
-    llama_cpp.llama_backend_init()
-    print(f"{TARGET.name}, {args.threads} of {os.cpu_count()} CPUs; tokens a second, pyggml / llama.cpp\n")
-    print("| | case | prompt | Gop/s | decoding | GB/s (of a plain read) | ceiling |\n" + "|---" * 7 + "|")
-    ratios = {CASES[i - 1]: compare(CASES[i - 1], args.folder, args.threads, args.rounds) for i in args.cases}
+    print(f"{TARGET.name}, {args.threads} of {os.cpu_count()} CPUs; pyggml's tokens a second, over the others'\n")
+    lines, results = [HEADER, "|---" * (HEADER.count("|") - 1) + "|"], {}
+    print(*lines, sep="\n")
+    for case in (CASES[number - 1] for number in args.cases):
+        results[case] = measure(case, args)
+        lines.append(row_of(case, results[case]))
+        print(lines[-1], flush=True)
     if args.chart:
-        draw(ratios, args.chart)
+        draw(results, args.chart, args.prompt)
+    if args.page:
+        old, table = args.page.read_text("utf-8"), "\n".join(lines)
+        args.page.write_text(re.sub(rf"{re.escape(HEADER)}(\n\|.*)*", table, old, count=1), "utf-8")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from pydoc_data.topics import topics
 
 import llama_cpp
 import numpy as np
-from shapes import quantized
+from shapes import quantize
 
 import pyggml as gg
 from pyggml.cli.perplexity import chunk_losses
@@ -26,7 +26,11 @@ def file_for(model, folder, type):
     f16 = folder / f"{Path(model).name}-F16.gguf"
     if not f16.exists():
         subprocess.run([sys.executable, "-m", "pyggml", "convert", model, f16], check=True)
-    return quantized(f16, type)
+    path = f16.with_name(f16.name.replace("F16", type))
+    if not path.exists():
+        quantize(f16, path.with_suffix(".part"), type)
+        path.with_suffix(".part").replace(path)
+    return path
 
 
 def ours(path, text, n_chunks):
