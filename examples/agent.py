@@ -19,7 +19,7 @@ tools = {"weather": weather, "add": add}
 llm = gg.LLM(sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct", quantize="q8_0")
 messages = [{"role": "user", "content": sys.argv[2] if len(sys.argv) > 2 else "What is the weather in Paris?"}]
 
-# So small a model must be told when to call and when to answer. Let a larger one choose: ["auto"] * 8.
+# So small a model must be told when to call, and then only repeats the result. Let a larger one choose: ["auto"] * 8.
 for choice in ["required", "none"]:
     done = llm.chat(messages, tools=list(tools.values()), tool_choice=choice, temperature=0, max_tokens=200)
     messages.append(done.message)
