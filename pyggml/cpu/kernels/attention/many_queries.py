@@ -172,7 +172,7 @@ def attend_many(k_type: Type, v_type: Type, block: int, v_in_k: bool) -> Body:
 
     @inline
     def block_at(address: int, d: int) -> Block:
-        return Block(*(address + i * size for i in range(4)), address + (3 + d) * size)
+        return Block._make(address + i * size for i in (0, 1, 2, 3, 3 + d))
 
     @helper
     def open_block(a: Attention, t: Task, b: Block, crew: int, start: int) -> None:

@@ -7,7 +7,7 @@ there are several parts, a last step averages them by the weight that each has f
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -76,7 +76,7 @@ def in_a_row(rows: Rows, cursor: Cursor) -> Cursor:
 @helper
 def close_part(a: Attention, head: int, query: int, part: int, peak: Vec, weight: Vec) -> Vec:
     """Records a part's weight, with the sink's if it is the first. Gives the factor for its weighted sum of V."""
-    sink = peek(at(a.sinks) + 4 * head, f32) if part == 0 else np.float32(-math.inf)
+    sink: Any = peek(at(a.sinks) + 4 * head, f32) if part == 0 else np.float32(-math.inf)
     top = maximum(peak, sink)
     decay = exp(peak - top)
     store(at(a.weights, head, query, part), top)

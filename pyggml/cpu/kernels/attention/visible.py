@@ -151,7 +151,7 @@ def visible(plan: Plan, mask: Tensor, n_tokens: int, banding: Banding, wider: Li
     cells = raw_tensor(I32, (HEADER // 4 + room, n_bands, planes[0], planes[1]), "cells")
     biases = raw_tensor(F32, (banding.biases * room, n_bands, planes[0], planes[1]), "biases")
     earlier = (wider.cells, wider.banding.tokens) if wider else (mask, 0)
-    step = Visible(mask, cells, biases, *earlier, n_tokens, *banding)
+    step = Visible(mask, cells, biases, *earlier, n_tokens, banding.tokens, banding.biases, banding.min_density)
     n_lists, scratch = n_bands * planes[0] * planes[1], 4 * WIDTH * (1 + banding.tokens)
     plan.add_split(list_visible(mask.type), step, n_lists, 0.5 * n_lists * banding.tokens * n_kv, scratch=scratch)
     return Lists(cells, biases, banding)
