@@ -144,7 +144,7 @@ def draw(results, path, n_prompt):
         if not np.isnan(over_ik).all():
             axis.plot(ours / over_ik, names, "D", color="#ef8636", markersize=5, label="ik_llama.cpp")
         axis.axvline(1, color="black", linewidth=1, label="llama.cpp")
-        axis.set(title=title, xlabel="times llama.cpp's speed", xlim=(0, 1.6 * ours.max()))
+        axis.set(title=title, xlabel="times llama.cpp's speed", xmargin=0.08)
         axis.spines[["top", "right"]].set_visible(False)
     axes[0].invert_yaxis()
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)

@@ -43,6 +43,7 @@ SUM_BYTES = 4 * PANEL  # of a token's results
 QUAD = 16  # the bytes of each row that are transposed in registers
 
 
+@functools.cache
 def _moves_within(units: tuple[int, ...]) -> list[tuple[int, int]]:
     """The offset and size of each piece that is moved: four words where there are, even if some were moved before."""
     found, index = [], 0
@@ -54,7 +55,6 @@ def _moves_within(units: tuple[int, ...]) -> list[tuple[int, int]]:
     return found
 
 
-@functools.lru_cache(maxsize=64)
 def moves_of_row(type: Type, length: int) -> NDArray[np.int64]:
     """What `panel_packer` does for rows of that length: the offset and the size of each piece, in order."""
     size = length // type.block_size * type.type_size

@@ -11,12 +11,11 @@ from llvmlite import ir
 from numpy.typing import NDArray
 
 from pyggml.cpu.simd.integers import look_up
-from pyggml.cpu.simd.memory import load, peek, store
+from pyggml.cpu.simd.memory import load, opaque, peek, store
 from pyggml.cpu.simd.staging import builder
 from pyggml.cpu.simd.target import LANES
 from pyggml.cpu.simd.vector import Vec, as_vec, call, constant, i8, i64, join, select, u8, u16, u32, u64
 
-_AT_ONCE = 16  # look-ups in one round of the loop
 _MOST_PERMUTED = 512  # rows; the time to permute grows with the table
 
 
@@ -73,25 +72,11 @@ def _permuted(table: NDArray[np.uint8], first: Vec, second: Vec) -> list[Vec]:
 
 
 def _one_by_one(table: NDArray[np.uint8], indices: Vec) -> Vec:
-    """The rows as u32 or u64. They go through the stack, at about a cycle each."""
-    size, emit = table.shape[1], builder()
-    element, entries = u32 if size == 4 else u64, _embedded(table.tobytes())
-    if indices.lanes <= _AT_ONCE:
-        return join([peek(entries + index.to(i64) * size, element) for index in indices.split(1)])
-    wanted, found = _on_the_stack(4 * indices.lanes), _on_the_stack(size * indices.lanes)
-    store(wanted, indices)
-    before, loop, after = emit.block, emit.append_basic_block(), emit.append_basic_block()
-    emit.branch(loop)
-    emit.position_at_end(loop)
-    first = Vec(emit.phi(i64.llvm()), i64)
-    for lane in (first + n for n in range(_AT_ONCE)):
-        store(found + lane * size, peek(entries + peek(wanted + lane * 4, u32).to(i64) * size, element))
-    following = first + _AT_ONCE
-    first.value.add_incoming(as_vec(0).value, before)
-    first.value.add_incoming(following.value, loop)
-    emit.cbranch((following < indices.lanes).value, loop, after)
-    emit.position_at_end(after)
-    return load(found, element, indices.lanes)
+    """The rows as u32 or u64. The indices go through the stack: a load is cheaper than taking a lane out."""
+    size, entries, wanted = table.shape[1], _embedded(table.tobytes()), _on_the_stack(4 * indices.lanes)
+    store(opaque(wanted), indices)
+    places = (entries + peek(wanted + 4 * lane, u32).to(i64) * size for lane in range(indices.lanes))
+    return join([peek(place, u32 if size == 4 else u64) for place in places])
 
 
 def by_cases(index: int, count: int, make: Callable[[int], Sequence[Vec]]) -> list[Vec]:

@@ -1,9 +1,11 @@
 """Which instruction set is chosen, and that each one's products compile to its instructions. `.ci/arm` runs ARM's."""
 
 import ctypes
+import os
 import subprocess
 import sys
 import types
+from pathlib import Path
 
 import pytest
 
@@ -35,7 +37,23 @@ def test_macos_states_arms_features(monkeypatch, features, name):
     assert best_on_arm(monkeypatch, "darwin", sysctlbyname=sysctlbyname) == name
 
 
-# In a process of its own, since the target is chosen on import. It only compiles, so any CPU can do it.
+def python_for(name, *arguments):
+    """A process of its own, since the target is chosen on import."""
+    options = {"env": os.environ | {"PYGGML_ISA": name}, "cwd": Path(__file__).parents[3]}
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **options)
+
+
+@pytest.mark.parametrize("base", ["avx512", "avx2"])
+def test_the_vnni_loops_run_with_that_one_instruction_emulated(base):
+    runnable = [candidate.name for candidate in target.host_targets()]
+    if base not in runnable or f"{base}-vnni" in runnable:
+        pytest.skip(f"this CPU lacks {base}, or needs no emulation")
+    tests = "tests/cpu/kernels/test_matmul.py", "-k", "(largest_quants and Q8_0) or (one_expert and 300-Q4_K)"
+    done = python_for(f"{base}-vnni", "-m", "tests.cpu.emulated_vnni", "-q", *tests)
+    assert "3 passed" in done.stdout, done.stdout + done.stderr
+
+
+# It only compiles, so any CPU can do it.
 ASSEMBLY = """
 import sys
 import llvmlite.binding as llvm
@@ -67,5 +85,5 @@ print(machine.emit_assembly(llvm.parse_assembly(str(function.module))))
 def test_32_values_of_two_tokens_take_so_many_products(name, instruction, count):
     features = next(candidate.features for candidate in target.TARGETS if candidate.name == name)
     triple = f"{'aarch64' if 'neon' in features else 'x86_64'}-unknown-linux-gnu"
-    done = subprocess.run([sys.executable, "-c", ASSEMBLY, triple, " ".join(features)], capture_output=True, text=True)
+    done = python_for(name, "-c", ASSEMBLY, triple, " ".join(features))
     assert done.stdout.count(instruction) == count, done.stderr
