@@ -7,7 +7,7 @@ import contextvars
 import functools
 import gc
 import hashlib
-import importlib.metadata
+import importlib.util
 import logging
 import os
 import re
@@ -92,7 +92,9 @@ def _engine() -> llvm.ExecutionEngine:
 @functools.cache
 def cache_folder() -> Path:
     """A folder for this target and these compilers."""
-    key = hashlib.sha256(repr((TRIPLE, TARGET, llvmlite.__version__, importlib.metadata.version("numba"))).encode())
+    key = hashlib.sha256(repr((TRIPLE, TARGET, llvmlite.__version__)).encode())
+    if (numba := importlib.util.find_spec("numba")) and numba.origin:  # its metadata would take far longer to read
+        key.update(Path(numba.origin).with_name("_version.py").read_bytes())
     root = os.environ.get("PYGGML_CACHE") or platformdirs.user_cache_dir("pyggml")
     return Path(os.path.expanduser(root), f"{TARGET.name}-{key.hexdigest()[:16]}").absolute()
 
@@ -116,17 +118,25 @@ def _announce() -> None:
     logging.getLogger("pyggml").info("Compiling kernels for this CPU. They are kept for later runs.")
 
 
+@contextlib.contextmanager
+def collection_paused() -> Iterator[None]:
+    """Numba makes millions of objects, and looking through them again and again would take a tenth of its time."""
+    with no_fork:
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_collecting:
+                gc.enable()
+
+
 def _compiled(body: Body, symbol: str, file: Path) -> bytes:
     _announce()
-    was_collecting = gc.isenabled()
-    gc.disable()  # Numba makes millions of objects, and looking through them again and again takes a tenth of the time
-    try:
+    with collection_paused():
         from pyggml.cpu.simd.compiler import compile_kernel
 
         code: bytes = target_machine().emit_object(compile_kernel(body, symbol))
-    finally:
-        if was_collecting:
-            gc.enable()
     with contextlib.suppress(OSError):  # without a cache that we can write to, the next process compiles again
         file.parent.mkdir(parents=True, exist_ok=True)
         with replacing(file) as draft:

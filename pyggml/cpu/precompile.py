@@ -7,6 +7,7 @@ aid: whatever they fail to leave there is compiled as usual when it is needed.
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import pickle
 import subprocess
@@ -15,7 +16,7 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from pyggml.cpu.kernel_cache import Wanted, cache_folder
+from pyggml.cpu.kernel_cache import Wanted, cache_folder, collection_paused
 from pyggml.cpu.kernel_sources import SOURCES, modules_of
 from pyggml.graph.cores import default_threads
 
@@ -54,13 +55,15 @@ def _start_assistant(claims: Path) -> subprocess.Popen[bytes]:
 
 
 def _compile_unclaimed(kernels: list[Wanted], claims: Path) -> None:
-    for index, (kernel, variant) in enumerate(kernels):
-        with contextlib.suppress(FileExistsError):
-            (claims / str(index)).touch(exist_ok=False)
-            kernel(*variant)
+    with collection_paused():
+        for index, (kernel, variant) in enumerate(kernels):
+            with contextlib.suppress(FileExistsError):
+                (claims / str(index)).touch(exist_ok=False)
+                kernel(*variant)
 
 
 if __name__ == "__main__":
+    gc.disable()
     _claims = Path(sys.argv[1])
     _compile_unclaimed(pickle.loads((_claims / "kernels").read_bytes()), _claims)
     os._exit(0)  # the parent is waiting, and Python would take a while to free what Numba made

@@ -12,6 +12,7 @@ from pyggml.cpu.kernel_sources import modules_of
 from pyggml.cpu.simd import store
 from pyggml.cpu.simd.compiler import compile_kernel
 from pyggml.graph.cores import default_threads
+from tests.formats.files import REFERENCE
 
 SCRIPT = """
 import sys, pyggml as gg
@@ -49,6 +50,16 @@ def test_many_kernels_are_compiled_by_several_processes(tmp_path):
     )
     assert start(tmp_path, script).communicate(timeout=120) == ("[3.] True\n", "")
     assert len(list(tmp_path.glob("*/*"))) == 6
+
+
+def test_a_first_token_from_cached_kernels_imports_nothing_heavy():
+    script = (
+        f"import sys, pyggml as gg; gg.load({str(REFERENCE / 'llama/model.gguf')!r}).context().decode([1, 2, 3])\n"
+        "heavy = 'numba gguf huggingface_hub jinja2 tokenizers pydantic rich llguidance fastapi ray'.split()\n"
+        "print([name for name in heavy if name in sys.modules])"
+    )
+    printed = [output(cache_folder().parent, script) for _ in range(2)]
+    assert printed[-1] == "[]\n"
 
 
 def test_a_damaged_cache_costs_only_a_recompile(tmp_path):

@@ -19,7 +19,6 @@ from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model, typeof_impl
 
 from pyggml.cpu.simd import staging
-from pyggml.cpu.simd.floats import LIBM
 from pyggml.cpu.simd.linking import CONTEXT, Unit, linked, translated
 from pyggml.cpu.simd.vector import ELEMENTS, Element, Vec, as_vec
 from pyggml.errors import Error
@@ -175,6 +174,6 @@ def compile_kernel(function: Callable[..., None], symbol: str) -> llvm.ModuleRef
         module = linked(unit, symbol)
     # Numba's runtime is absent from a process that only loads cached kernels, and a call into it would crash.
     outside = {value.name for value in (*module.functions, *module.global_variables) if value.is_declaration}
-    if forbidden := sorted(name for name in outside - LIBM if not name.startswith("llvm.")):
+    if forbidden := sorted(name for name in outside if not name.startswith("llvm.")):
         raise Error(f"the kernel {symbol} needs {forbidden}; it must not allocate, raise or use a variable range step")
     return module

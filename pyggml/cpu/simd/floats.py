@@ -24,8 +24,6 @@ from pyggml.cpu.simd.vector import (
     u32,
 )
 
-LIBM = frozenset({"erff"})  # the C library functions that are called by name
-
 _HAS_HALVES = IS_ARM or "f16c" in TARGET.features
 
 # A float32 near this has no bits for a fraction, so adding it rounds, and leaves the integer in the low bits.
