@@ -87,7 +87,8 @@ def results_on_ray(lines: Iterable[str], n_actors: int | None, options: dict[str
 
 class _Actor(Worker):
     def __init__(self, n_cpus: int, options: dict[str, Any]) -> None:
-        super().__init__(column="item", **{"n_threads": min(n_cpus, default_threads())} | options)
+        options = {"n_threads": min(n_cpus, default_threads()), **options}
+        super().__init__(column="item", **options)
 
     def __call__(self, batch: Any) -> dict[str, Any]:
         lines = [line.decode(errors="surrogateescape") for line in batch["item"]]

@@ -53,7 +53,8 @@ class Worker:
             model = load(source, quantize=quantize, lora=lora, repack=repack)
             if chat_template:
                 model.tokenizer.chat_template = chat_template
-            self._engine = LLM(model, **{"n_ctx": 8192, "n_seq_max": 16} | options)
+            options = {"n_ctx": 8192, "n_seq_max": 16, **options}
+            self._engine = LLM(model, **options)
             self._served = Served(self._engine, name or model.name)
         self._column, self._threads = column, ThreadPoolExecutor(IN_FLIGHT, "pyggml-row")
 
@@ -112,9 +113,11 @@ class _SharedEncoder(Encoder):
         own = Future[Floats]()
         self._waiting.append((texts, own))
         with self._turn:
-            calls = [] if own.done() else [self._waiting.popleft() for _ in range(len(self._waiting))]
+            if own.done():
+                return own.result()
+            calls = [self._waiting.popleft() for _ in range(len(self._waiting))]
             try:
-                rows = super().run([text for texts, _ in calls for text in texts], progress) if calls else np.empty(0)
+                rows = super().run([text for texts, _ in calls for text in texts], progress)
                 for texts, future in calls:
                     future.set_result(rows[: len(texts)])
                     rows = rows[len(texts) :]

@@ -125,6 +125,8 @@ def _work(node: Tensor) -> tuple[int, int]:
             operations, sizes[0] = node.nelements, sizes[0] * node.ne[1] // rows.ne[1]
         case "set_rows", (rows, _, _):
             operations, sizes[2:] = rows.nelements, [sizes[2] * rows.ne[1] // node.ne[1]]
+        case "causal_conv" | "delta_rule", (*_, states, _, _):  # as for one sequence: a slot read, and one written
+            sizes[-4] = 2 * states.ne[0] * states.type.type_size
         case "cpy", _:
             del sizes[1]
     return sum(sizes), operations or 1
