@@ -46,6 +46,7 @@ class CountAsk(SamplingAsk):
     """The fields that make the prompt."""
 
     unused: ClassVar = SamplingAsk.unused | {"cache_control", "inference_geo", "speed", "max_tokens", "stop_sequences"}
+    harmless: ClassVar = {"context_management": ({"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},)}
     names_events: ClassVar = True
 
     messages: Items[Json] = Field(min_length=1)

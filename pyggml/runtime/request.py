@@ -95,7 +95,7 @@ class Request:
         self.tokens, self.n_prompt = prompt, len(prompt)
         self.limit = len(prompt) + min(count("max_tokens", options.pop("max_tokens", room), 0), room)
         self._answer = Answer(tokenizer, options.pop("stop", ()), chat)
-        stop_ids = chat.stop_ids if chat else plain_stop_ids(tokenizer)
+        stop_ids = chat.stop_ids if chat else plain_stop_ids(tokenizer, prompt)
         self.stop_ids = frozenset() if options.pop("ignore_eos", False) else stop_ids
         self._n_top = count("logprobs", options.pop("logprobs"), 0, model.n_vocab) if "logprobs" in options else None
         self.prompt_logprobs: list[TokenLogprob] | None = [] if "prompt_logprobs" in options else None

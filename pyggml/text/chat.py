@@ -6,7 +6,7 @@ import contextlib
 import functools
 import secrets
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
@@ -17,6 +17,7 @@ from pyggml.text.chat_format import Calls, ChatFormat, Thoughts
 from pyggml.text.escape import Escaper
 from pyggml.text.lengths import Limit
 from pyggml.text.messages import Message
+from pyggml.text.template import TemplateLimitError
 from pyggml.text.tools import Json, Tool, ToolSpec, chosen_tools, read_tools
 
 if TYPE_CHECKING:
@@ -97,7 +98,6 @@ def encode_chat(tokenizer: Tokenizer, messages: Sequence[Message], variables: di
     if (tools := variables.get("tools")) and ("tools" not in writer.format.template or any(map(callable, tools))):
         specs = [tool.spec for tool in read_tools(variables.pop("tools")).values()]
     text = writer.write(conversation, specs, variables, variables.pop("continue_final_message", False))
-    turn_enders(tokenizer)  # so that they are known to whoever generates from these ids
     return _encoded(tokenizer, text)
 
 
@@ -108,13 +108,18 @@ def turn_enders(tokenizer: Tokenizer) -> frozenset[int]:
     return frozenset()
 
 
-def plain_stop_ids(tokenizer: Tokenizer) -> frozenset[int]:
-    """What ends a text that is no chat. The template adds to this only once it has been used for another reason."""
+def plain_stop_ids(tokenizer: Tokenizer, prompt: Iterable[int]) -> frozenset[int]:
+    """What ends a text or ids. The template is asked only if they are in its format, and show no end of a turn."""
     if not tokenizer.available:
         return frozenset()
-    writers = _writers.get(tokenizer)
-    is_known = writers and (writer := writers.get(tokenizer.chat_template or "")) and "enders" in vars(writer)
-    return tokenizer.stop_ids if is_known else frozenset(tokenizer.vocabulary.stop_ids)
+    vocabulary = tokenizer.vocabulary
+    marks = vocabulary.control.intersection(prompt) - {vocabulary.named.get("bos")}
+    with contextlib.suppress(ModelError):
+        if marks.isdisjoint(vocabulary.stop_ids) and any(
+            vocabulary.tokens[id] in (tokenizer.chat_template or "") for id in marks
+        ):
+            return tokenizer.stop_ids
+    return frozenset(vocabulary.stop_ids)
 
 
 class _Writer:
@@ -164,20 +169,30 @@ class _Writer:
                 raise ValueError("continue_final_message needs a last message of role assistant, without tool calls")
             conversation[-1]["content"] += cut  # which also keeps a template from trimming its end
             variables["add_generation_prompt"] = False
-        if has_tool_use and not format.calls.is_native:
-            conversation = forms.with_generic_calls(conversation)
-        if specs and format.calls.lists_tools:
-            variables["tools"] = self._tool_escaper.everything(specs)
-        elif specs:
-            conversation = forms.with_tool_list(
-                conversation, self._tool_escaper.everything(specs), format.calls.example, format
-            )
+        if any(message["role"] == "system" for message in conversation[1:]) and format.takes_one_system:
+            conversation = forms.with_one_system(conversation)
         if has_tool_use and format.calls.is_native:
             conversation = forms.with_native_calls(conversation, format.calls)
-        text = format.render(forms.with_thoughts(conversation, format), variables)
+        elif has_tool_use:
+            conversation = forms.with_generic_calls(conversation)
+        text = self._render(conversation, self._tool_escaper.everything(specs) if specs else [], variables)
         if continues and cut not in text:
             raise ValueError("the chat template leaves the final message out, so it cannot be continued")
         return text.partition(cut)[0]
+
+    def _render(self, conversation: list[Json], specs: list[Json], variables: dict[str, Any]) -> str:
+        """The tools go in the system prompt, unless the template lists them itself."""
+        format = self.format
+        if specs and format.calls.lists_tools:
+            try:
+                return format.render(forms.with_thoughts(conversation, format), variables | {"tools": specs})
+            except TemplateLimitError:
+                raise
+            except ModelError:  # many that walk through a schema know only its simplest forms
+                variables = variables | {"tools": []}
+        if specs:
+            conversation = forms.with_tool_list(conversation, specs, format.calls.example, format)
+        return format.render(forms.with_thoughts(conversation, format), variables)
 
     @functools.cached_property
     def _tool_escaper(self) -> Escaper:

@@ -63,6 +63,7 @@ class Calls:
     arguments_as_text: bool = False
     needs_short_ids: bool = False
     takes_thought_with_text: bool = True
+    takes_user_after_result: bool = True
 
 
 class ChatFormat:
@@ -88,6 +89,13 @@ class ChatFormat:
     def takes_system(self) -> bool:
         """Whether a system message is shown to the model."""
         return _ABOUT in self.attempt([{"role": "system", "content": _ABOUT}, _ASKED], add_generation_prompt=True)
+
+    @functools.cached_property
+    def takes_one_system(self) -> bool:
+        """Whether one is shown, but another would be refused or lost."""
+        first, second = ({"role": "system", "content": word} for word in (_ABOUT, _WORD))
+        text = self.attempt([first, second, _ASKED], add_generation_prompt=True)
+        return not (_ABOUT in text and _WORD in text) and self.takes_system
 
     @functools.cached_property
     def thoughts(self) -> Thoughts:
@@ -161,7 +169,8 @@ class _CallStudy:
         tools = read_tools([{"name": name, "parameters": schema} for name in _NAMES])
         calls, rest = syntax.read(self._written(known, general=False), tools)
         answered = [_calling([{}], self._as_text), {"role": "tool", "content": _RESULT, "tool_call_id": _IDS[0]}]
-        whole = format.attempt([_ASKED, answered[0], answered[1] | {"name": _NAMES[0]}], tools=_SPECS)
+        exchange = [_ASKED, answered[0], answered[1] | {"name": _NAMES[0]}]
+        whole = format.attempt(exchange, tools=_SPECS)
         if [call.arguments for call in calls] != known or rest.strip() or not syntax.trigger or _RESULT not in whole:
             raise ValueError("the call did not come back")
 
@@ -178,6 +187,7 @@ class _CallStudy:
             arguments_as_text=self._as_text,
             needs_short_ids=not format.after_question([long_id], tools=_SPECS),
             takes_thought_with_text=not both or bool(format.after_question([both], tools=_SPECS)),
+            takes_user_after_result=bool(format.attempt([*exchange, _ASKED], tools=_SPECS)),
         )
 
     def _syntax(self) -> CallSyntax:

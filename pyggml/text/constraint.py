@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 
 from pyggml.errors import Error, ModelError
 from pyggml.text import isolated
-from pyggml.text.chat import plain_stop_ids
 from pyggml.text.grammar import Parts, text_form
 from pyggml.text.tokenizer import Tokenizer
 
@@ -120,7 +119,7 @@ def engine(tokenizer: Tokenizer, stop_ids: frozenset[int] = frozenset()) -> Engi
         if not find_spec("llguidance"):
             raise Error("schemas, grammars and enforced tool calls need llguidance: pip install 'pyggml[server]'")
         tokenizer.encode("")  # a model without a vocabulary has a better reason to give
-        if not (ends := plain_stop_ids(tokenizer) or stop_ids):
+        if not (ends := tokenizer.vocabulary.stop_ids or stop_ids):
             raise ModelError("a schema or grammar needs an end-of-text token, and this model has none")
         _engines[tokenizer] = Engine(tokenizer, min(ends))
     return _engines[tokenizer]

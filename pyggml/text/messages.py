@@ -14,6 +14,7 @@ from pyggml.text.tools import CALL_ID, Json, ToolCall
 Message = Mapping[str, Any]
 
 _THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_PARTS = ("text", "image", "image_url", "input_image", "input_audio", "audio_url", "video_url", "file")
 
 
 def checked(messages: Sequence[Message]) -> list[Json]:
@@ -44,6 +45,13 @@ def has_tool_use(messages: Sequence[Json]) -> bool:
     return any(message["role"] == "tool" or "tool_calls" in message for message in messages)
 
 
+def with_one_system(messages: Sequence[Json]) -> list[Json]:
+    """All system messages as one, at the start."""
+    system = [message for message in messages if message["role"] == "system"]
+    joined = system[0] | {"content": "\n\n".join(message["content"] for message in system)}
+    return [joined, *(message for message in messages if message["role"] != "system")]
+
+
 def with_thoughts(messages: Sequence[Json], format: ChatFormat) -> list[Json]:
     """Each thought where the template looks for it, whichever of the usual fields it came in."""
     result = []
@@ -71,6 +79,10 @@ def with_native_calls(messages: Sequence[Json], calls: Calls) -> list[Json]:
             for call in message["tool_calls"][n_now:]:
                 later[call["id"]] = {"role": "assistant", "content": "", "tool_calls": [_native(call, calls)]}
             message = message | {"tool_calls": [_native(call, calls) for call in message["tool_calls"][:n_now]]}
+        elif (
+            message["role"] == "user" and result and result[-1]["role"] == "tool" and not calls.takes_user_after_result
+        ):
+            result.append({"role": "assistant", "content": " "})  # an empty one is refused too
         result.append(message)
     return result
 
@@ -113,7 +125,7 @@ def with_tool_list(messages: Sequence[Json], specs: Sequence[Json], example: str
 def _content(message: Json) -> str:
     """OpenAI's clients may give a list of parts, and a program may give what its tool returned."""
     content = message.get("content", "" if message["role"] in ("assistant", "tool") else None)
-    is_parts = isinstance(content, list) and all(isinstance(part, Mapping) and "type" in part for part in content)
+    is_parts = isinstance(content, list) and all(isinstance(p, Mapping) and p.get("type") in _PARTS for p in content)
     if message["role"] == "tool" and not isinstance(content, str) and not (is_parts and content):
         return json.dumps(content, ensure_ascii=False, default=str)
     if isinstance(content, list):

@@ -234,3 +234,45 @@ def test_plain_generation_does_not_render_the_template(monkeypatch):
         llm.tokenizer.chat_template = TEMPLATES["no tools"]
         assert json.loads(llm.generate("a", json_schema={"type": "boolean"}).text) in (True, False)
         assert llm.beam_search("a", n_beams=2, max_tokens=2)
+
+
+def test_a_prompt_in_the_templates_format_ends_with_its_turn_whatever_came_before(llm):
+    def generate(prompt):
+        return llm.generate(prompt, logits_processors=[saying(llm.tokenizer, "a<|over|>b")]).text
+
+    llm.tokenizer.chat_template = TEMPLATES["no tools"].replace("</s>", "<|over|>")
+    for _ in range(2):
+        assert (generate("Rain?"), generate("<|from|>user:Rain?<|over|><|from|>assistant:")) == ("ab", "a")
+        assert generate(llm.tokenizer.encode_chat(ASKED)) == "a"
+
+
+def shown(llm, template, messages, **options):
+    llm.tokenizer.chat_template = template
+    return llm.tokenizer.decode(llm.encode(messages, **options).ids, special=True)
+
+
+def test_tools_whose_schemas_the_template_fails_on_go_in_the_system_prompt(llm):
+    walk = "{% for t in tools or [] %}{% for p in t.function.parameters.properties.values() %}"
+    template = walk + "{{ p.description + '.' }}{% endfor %}{% endfor %}" + TEMPLATES["json in tags"]
+    text = shown(llm, template, ASKED, tools=TOOLS)
+    assert text.startswith("<|from|>system:You can call")
+    assert (json.dumps(WEATHER) in text, '<use>{"name": "function_name"' in text) == (True, True)
+
+
+@pytest.mark.parametrize("objection", ["", "{{ raise_exception('no') }}"])
+def test_system_messages_are_joined_only_for_a_template_that_takes_one(llm, objection):
+    messages = [{"role": "system", "content": "A"}, *ASKED, {"role": "system", "content": "B"}]
+    template = (
+        "{% for m in messages %}{% if m.role != 'system' or loop.first %}[{{ m.content }}]"
+        f"{{% else %}}{objection}{{% endif %}}{{% endfor %}}"
+    )
+    assert shown(llm, template, messages) == "[A\n\nB][Rain?]"
+    assert shown(llm, template.replace("loop.first", "true"), messages) == "[A][Rain?][B]"
+
+
+def test_a_user_may_speak_after_a_result_which_may_be_any_records(llm):
+    check = "{% for m in messages[1:] if m.role == 'user' and messages[-2].role == 'tool' %}{{ raise_exception('no') }}"
+    turn = {"role": "assistant", "tool_calls": [ToolCall("1", "now", {})]}
+    messages = [*ASKED, turn, {"role": "tool", "tool_call_id": "1", "content": [{"type": "rain"}]}, *ASKED]
+    text = shown(llm, check + "{% endfor %}" + TEMPLATES["json in tags"], messages, tools=TOOLS)
+    assert 'tool:[{"type": "rain"}]</s><|from|>assistant: </s><|from|>user:Rain?' in text

@@ -182,6 +182,16 @@ def test_anthropics_client_can_force_a_tool_and_begin_the_answer(claude, say):
     )
 
 
+def test_an_edit_of_the_context_is_taken_only_if_it_keeps_everything(claude):
+    def count(keep):
+        edits = {"context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": keep}]}}
+        return claude.messages.count_tokens(model="m", messages=ASKED, extra_body=edits)
+
+    assert count("all") == claude.messages.count_tokens(model="m", messages=ASKED)
+    with pytest.raises(anthropic.BadRequestError, match="context_management"):
+        count({"type": "thinking_turns", "value": 1})
+
+
 def test_anthropics_client_gets_errors_in_its_own_shape(claude):
     image = [{"role": "user", "content": [{"type": "image", "source": {}}]}]
     with pytest.raises(anthropic.BadRequestError, match="image"):
