@@ -89,8 +89,8 @@ def test_quantizing_at_load_equals_the_gguf_package(type):
 
 
 def test_a_type_that_cannot_be_written_is_refused():
-    with pytest.raises(ShapeError, match="Q8_0"):
-        open_model(GGUF, quantize="q4_k_m")
+    with pytest.raises(ShapeError, match=r"(?i)Q8_0"):
+        open_model(GGUF, quantize="iq2_xxs")
 
 
 class Hub(BaseHTTPRequestHandler):
