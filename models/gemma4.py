@@ -216,4 +216,14 @@ class Checkpoint(nn.Checkpoint):
         return super().tensors(stored) | {"rope_freqs.weight": nn.StoredTensor.of(divisors)}
 
 
+class UnifiedCheckpoint(Checkpoint):
+    """The 12B model, which has no towers for images and sound, and no per-layer inputs."""
+
+    defaults = Checkpoint.defaults | dict(
+        max_position_embeddings=262144, sliding_window=1024, hidden_size_per_layer_input=0
+    )
+    skipped = Checkpoint.skipped + r"|(^|\.)vision_embedder\."
+
+
 register("gemma4", Gemma4, checkpoints={"gemma4": Checkpoint, "gemma4_text": Checkpoint})
+register("gemma4", Gemma4, checkpoints={"gemma4_unified": UnifiedCheckpoint, "gemma4_unified_text": UnifiedCheckpoint})

@@ -33,7 +33,6 @@ class Block(nn.SelfAttention):
         shift = self.rope.shift if self.rope else lambda k, deltas: k
         assert isinstance(self.layout, nn.CacheLayout)
         self.layout = dataclasses.replace(self.layout, window=window, shift=shift)
-        weights.ignore("rope.scaling.alpha", "rope.scaling.yarn_log_multiplier")  # as llama.cpp does in these families
 
     def default_scale(self, weights: nn.Weights) -> float:
         """What attention scores are multiplied by, unless the file says."""

@@ -16,6 +16,7 @@ from pyggml.formats import checkpoint_config
 from pyggml.formats.checkpoint_config import Keys
 from pyggml.formats.checkpoint_names import EXPERT, gguf_name
 from pyggml.formats.safetensors_reader import read_safetensors, weight_files
+from pyggml.formats.sentence_transformers import has_modules
 from pyggml.formats.settings import Settings
 from pyggml.formats.stored import ModelFiles, StoredTensor, keeps_precision
 
@@ -45,10 +46,11 @@ class Checkpoint:
     partial_rope: ClassVar[bool] = False
 
     def __init__(self, architecture: str, config: Settings) -> None:
-        self.architecture = architecture
-        self.config = Settings(
-            {**self.defaults, **config.values, **config.section("text_config").values}, config.origin
-        )
+        self.architecture, self._only_embeds = architecture, False
+        values = {**self.defaults, **config.values, **config.section("text_config").values}
+        if config.values.get("tie_word_embeddings") is True:  # the output layer belongs to the outer model
+            values["tie_word_embeddings"] = True
+        self.config = Settings(values, config.origin)
 
     # The settings
 
@@ -191,7 +193,7 @@ class Checkpoint:
             raise config.error(f"vocab_size is {config.size('vocab_size')}, but embed_tokens has {rows} rows")
         if "output.weight" not in tensors:
             is_bare = any(re.search(r"(?<!Head)Model$", str(name)) for name in config.get("architectures", list, []))
-            if not is_tied and not is_bare:  # an embedder has no output layer
+            if not (is_tied or is_bare or self._only_embeds):  # an embedder has no output layer
                 raise config.error("tie_word_embeddings is not set, but the weights lack lm_head")
         elif is_tied and _equal(tensors["output.weight"], tensors["token_embd.weight"]):
             del tensors["output.weight"]
@@ -208,6 +210,7 @@ class Checkpoint:
             raise ModelError(
                 f"{folder} holds PyTorch pickles, which can run code and are not read; get it as safetensors"
             )
+        self._only_embeds = has_modules(folder)  # its config may still name the model that it was trained from
         tensors = self.tensors(read_safetensors(*paths, skip=re.compile(self.skipped).search))
         headless = "output.weight" not in tensors and not self.config.get("tie_word_embeddings", bool, False)
         return ModelFiles(name, metadata, tensors, tuple(paths), folder, headless)

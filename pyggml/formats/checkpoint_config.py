@@ -64,11 +64,16 @@ def llama3_frequency_factors(rope: Settings, n_dims: int) -> NDArray[np.float32]
 
 
 def sampling_defaults(generation: Settings) -> Keys:
-    """GGUF's `general.sampling` keys for a generation_config.json."""
+    """GGUF's metadata for a generation_config.json."""
     names = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
     keys: Keys = {key: generation.get(name, float) for name, key in names.items() if name in generation}
     if "top_k" in generation:
         keys["top_k"] = 0 if generation.values["top_k"] == -1 else generation.get("top_k", int)  # both mean no limit
     if not generation.get("do_sample", bool, True):
         keys["temp"] = 0.0
-    return {f"general.sampling.{key}": value for key, value in keys.items()}
+    metadata = {f"general.sampling.{key}": value for key, value in keys.items()}
+    if suppressed := generation.get("suppress_tokens", list, []):
+        if not all(type(id) is int and 0 <= id < 2**31 for id in suppressed):
+            raise generation.error("suppress_tokens should hold token ids")
+        metadata["tokenizer.ggml.suppress_tokens"] = suppressed
+    return metadata

@@ -34,7 +34,7 @@ _POOLINGS: dict[str, Callable[[Floats, int], Floats]] = {
 
 
 class Pooling:
-    """The stages that `settings` lists, with their weights. A file from llama.cpp lists none, and is normalized."""
+    """The stages that `settings` lists. A file from llama.cpp lists none: any dense ones apply, then normalizing."""
 
     def __init__(self, settings: Settings, weights: Weights, usual: str) -> None:
         modes = settings.get("pooling", list, [POOLING_TYPES.get(weights.setting("pooling_type", int, 0), usual)])
@@ -43,7 +43,8 @@ class Pooling:
         self._modes = [_POOLINGS[mode] for mode in modes]
         self.n_pooled = width = weights.size("embedding_length") * len(modes)
         self._stages: list[Callable[[Tensor], Tensor]] = []
-        for index, stage in enumerate(map(str, settings.get("stages", list, ["normalize"]))):
+        projections = ["dense.identity" for n in (2, 3) if f"dense_{n}.weight" in weights]
+        for index, stage in enumerate(map(str, settings.get("stages", list, [*projections, "normalize"]))):
             if stage == "normalize":
                 self._stages.append(lambda x: ops.l2_norm(x, 1e-12))
             elif activation := _ACTIVATIONS.get(stage.removeprefix("dense.")):

@@ -35,10 +35,13 @@ def sampling_defaults(metadata: Mapping[str, Any], name: str) -> dict[str, Any]:
     """The options that a model's makers suggest, filled up with the usual ones."""
     no_limit = {"general.sampling.top_k": 0} if metadata.get("general.sampling.top_k") == -1 else {}
     settings = Settings({**metadata, **no_limit}, name)
-    return {
+    options: dict[str, Any] = {
         option: settings.get(f"general.sampling.{key}", type(usual), usual)
         for option, (key, usual) in _DEFAULTS.items()
     }
+    if suppressed := settings.get("tokenizer.ggml.suppress_tokens", list, []):
+        options["logit_bias"] = dict.fromkeys(suppressed, -math.inf)
+    return options
 
 
 class TokenLogprob(NamedTuple):

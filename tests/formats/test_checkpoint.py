@@ -126,6 +126,15 @@ def test_sampling_defaults_become_metadata(tmp_path):
     assert sampling == {"temp": 0.5, "top_k": 20, "penalty_repeat": 1.25}
 
 
+def test_suppressed_tokens_are_kept_for_gguf(tmp_path):
+    folder = checkpoint_copy(tmp_path, "llama")
+    (folder / "generation_config.json").write_text('{"suppress_tokens": [7, 9]}')
+    assert open_model(folder).metadata["tokenizer.ggml.suppress_tokens"] == [7, 9]
+    (folder / "generation_config.json").write_text('{"suppress_tokens": ["<image|>"]}')
+    with pytest.raises(ModelError, match="suppress_tokens should hold token ids"):
+        open_model(folder)
+
+
 def test_mistral_keeps_its_window(tmp_path):
     files = open_model(checkpoint_copy(tmp_path, "llama", model_type="mistral", sliding_window=16))
     assert files.metadata["llama.attention.sliding_window"] == 16

@@ -126,7 +126,7 @@ import sys, pyggml, pyggml.formats
 for source in sys.argv[1:]:
     try:
         if source.startswith("lora="):
-            print(*sorted(path.name for path in pyggml.formats.locate.locate_adapter(source[5:]).iterdir()))
+            print(pyggml.formats.open_model("o/checkpoint", lora=source[5:]).metadata["llama.adapter_digest"])
         else:
             print(pyggml.formats.open_model(source).paths[0].name)
     except pyggml.ModelError as error:
@@ -141,7 +141,8 @@ def hub(tmp_path):
     server.requests, server.main = [], "a" * 40
     server.repos = {
         "quants": dict.fromkeys(["m-Q4_K_M.gguf", "m-Q8_0.gguf", "m-IQ4_XS.gguf", "mmproj-Q8_0.gguf"], GGUF),
-        "lora": dict.fromkeys(["adapter_config.json", "adapter_model.safetensors", "optimizer.pt"], GGUF),
+        "lora": {path.name: path for path in (REFERENCE / "lora-llama").iterdir()},
+        "lora-gguf": {"style-F16.gguf": REFERENCE / "lora-llama" / "adapter.gguf"},
         "checkpoint": {path.name: path for path in (REFERENCE / "llama").iterdir()},
     }
     environment = {key: value for key, value in os.environ.items() if not key.startswith(("HF_", "HUGGING"))}
@@ -175,11 +176,20 @@ def test_a_checkpoint_fetches_only_what_it_needs_and_later_needs_no_network(hub)
     assert not hub.requests
 
 
+def test_an_adapter_from_the_hub_is_the_same_as_from_a_folder_and_later_needs_no_network(hub):
+    local = [open_model(REFERENCE / "llama", lora=REFERENCE / "lora-llama" / name) for name in ("", "adapter.gguf")]
+    digests = [files.metadata["llama.adapter_digest"] for files in local]
+    assert hub.open("lora=o/lora", "lora=o/lora-gguf") == digests
+    assert not hub.fetched() & {"adapter.gguf", "expected.npz"}
+    hub.requests.clear()
+    assert hub.open("lora=o/lora", "lora=o/lora-gguf") == digests
+    assert not hub.requests
+
+
 def test_the_hub_explains_its_choices_and_refusals(hub):
-    sources = "o/quants", "o/quants:Q5_K_M", "o/gated", "o/missing", "o/lora", "lora=o/lora"
-    default, tag, gated, missing, misplaced, adapter = hub.open(*sources)
+    sources = "o/quants", "o/quants:Q5_K_M", "o/gated", "o/missing", "o/lora"
+    default, tag, gated, missing, misplaced = hub.open(*sources)
     assert "is a LoRA adapter" in misplaced
-    assert adapter == "adapter_config.json adapter_model.safetensors"
     assert default == "m-Q4_K_M.gguf"
     assert "choose one of: m-IQ4_XS.gguf, m-Q4_K_M.gguf, m-Q8_0.gguf" in tag
     assert "is gated" in gated

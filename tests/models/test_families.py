@@ -1,13 +1,14 @@
 """The families beyond Llama's close relatives, their options, and their files as people have them."""
 
 import dataclasses
+import json
 
 import numpy as np
 import pytest
 
 import pyggml as gg
 from pyggml.formats import StoredTensor, open_model
-from tests.formats.files import MORE_MODELS, REFERENCE, write_gguf
+from tests.formats.files import MORE_MODELS, REFERENCE, read_weights, write_gguf, write_weights
 from tests.models import variants
 from tests.runtime.reference import EXACT, assert_close, changed, expected, model, nmse
 
@@ -37,6 +38,20 @@ def test_options_match_transformers(tmp_path, name):
     context = gg.load(folder).context(n_ctx=64, **EXACT)
     context.decode(variants.TOKENS[:40], n_logits=0)
     assert nmse(context.decode(variants.TOKENS[40:], n_logits=5), logits[-5:]).max() < 1e-7
+
+
+@pytest.mark.parametrize(
+    ("name", "model_type", "tower"),
+    [("gemma4-unified", "gemma4_unified", "vision_embedder.patch_dense"), ("gemma4-moe", "gemma4", "audio_tower.x")],
+)
+def test_a_text_model_runs_from_inside_a_multimodal_one(tmp_path, name, model_type, tower):
+    folder, logits = variants.checkpoint(tmp_path, name)
+    text = variants.CONFIGS[name] | {"tie_word_embeddings": False}  # it is the outer model that ties
+    outer = {"model_type": model_type, "tie_word_embeddings": True, "text_config": text}
+    (folder / "config.json").write_text(json.dumps(outer))
+    weights = {key.replace("model.", "model.language_model.", 1): w for key, w in read_weights(folder).items()}
+    write_weights(folder, weights | {f"model.{tower}.weight": np.ones((2, 2), np.float32)})
+    assert_close(gg.load(folder).context(n_ctx=64, **EXACT).decode(variants.TOKENS, n_logits=5), logits[-5:])
 
 
 def test_gpt2_continues_a_text_as_in_transformers(gpt2):
@@ -174,6 +189,8 @@ def test_gpt_oss_does_not_round_its_ramp_unless_told_to():
         ("qwen3", "qwen3.rope.scaling.yarn_ext_factor"),
         ("qwen3", "qwen3.rope.scaling.yarn_log_multiplier"),
         ("llama", "llama.rope.scaling.alpha"),
+        ("qwen3-moe", "qwen3moe.rope.scaling.yarn_log_multiplier"),
+        ("gpt-oss", "gpt-oss.rope.scaling.alpha"),
         ("deepseek-v3", "deepseek2.rope.scaling.yarn_attn_factor"),
         ("gemma3", "gemma3.attn_logit_softcapping"),
     ],
@@ -181,6 +198,13 @@ def test_gpt_oss_does_not_round_its_ramp_unless_told_to():
 def test_a_key_that_converters_write_and_llama_cpp_ignores_is_ignored(name, key):
     tokens, logits = expected(name)
     assert_close(changed(name, {key: 0.878}).context().decode(tokens, n_logits=None), logits)
+
+
+def test_a_suppressed_token_is_not_written():
+    tokens, logits = expected("gemma4")
+    second, best = np.argsort(logits[9])[-2:].tolist()
+    llm = gg.LLM(changed("gemma4", {"tokenizer.ggml.suppress_tokens": [best]}))
+    assert llm.generate(tokens[:10], temperature=0, max_tokens=1, ignore_eos=True).token_ids == [second]
 
 
 def test_per_layer_inputs_need_tokens():

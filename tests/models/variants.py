@@ -71,6 +71,10 @@ CONFIGS = {
             FULL: dict(rope_type="proportional", rope_theta=100.0, partial_rotary_factor=0.5, factor=2.0),
         },
     ),
+    "gemma4-unified": config(
+        "gemma4_unified_text", GEMMA4, layer_types=[WINDOW, WINDOW, FULL, FULL], global_head_dim=16,
+        attention_k_eq_v=True, num_global_key_value_heads=1, final_logit_softcapping=3.0,
+    ),
     "gemma3": config("gemma3_text", head_dim=8, sliding_window=7, layer_types=[WINDOW, FULL]),
     "gpt-oss-defaults": config("gpt_oss", head_dim=8, num_local_experts=5, sliding_window=7),
     "gpt-oss-own-limits": config(

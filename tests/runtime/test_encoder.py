@@ -13,7 +13,7 @@ import pyggml as gg
 from pyggml.runtime.encoder import is_encoder
 from pyggml.runtime.hidden_states import pack
 from tests.conftest import downloaded
-from tests.formats.files import REFERENCE, edit_json, write_gguf
+from tests.formats.files import REFERENCE, edit_json, read_weights, write_gguf, write_weights
 from tests.runtime.encoders import FOLDER, QUERIES, REAL_EMBEDDERS, REAL_RERANKER, TEXTS, copy, qwen3_embedder
 
 EXPECTED = np.load(FOLDER / "expected.npz")
@@ -50,6 +50,25 @@ def test_a_decoder_embeds_by_its_last_token(tmp_path):
     with pytest.raises(ValueError, match="text 1 is empty"):
         plain.embed(TEXTS[:2])
     assert (is_encoder(tmp_path / "qwen3"), is_encoder(REFERENCE / "llama")) == (True, False)
+
+
+def test_an_embedder_needs_no_output_layer_whatever_its_config_says(tmp_path):
+    folder = qwen3_embedder(tmp_path)
+    edit_json(folder / "config.json", architectures=["Qwen3ForCausalLM"], tie_word_embeddings=False)
+    write_weights(folder, {name: array for name, array in read_weights(folder).items() if "lm_head" not in name})
+    assert_close(gg.Encoder(folder).embed(TEXTS, truncate=True, prompt_name="query"), "qwen3", 2e-3)
+    with pytest.raises(gg.ModelError, match="cannot generate"):
+        gg.load(folder)
+
+
+def test_a_decoder_from_llama_cpp_keeps_its_dense_layers(tmp_path):
+    plain = REFERENCE / "qwen3" / "model.gguf"
+    metadata, tensors = gg.read_gguf(plain)
+    matrix = np.random.default_rng(0).standard_normal((8, metadata["qwen3.embedding_length"]), np.float32)
+    arrays = {name: tensor.numpy() for name, tensor in tensors.items()} | {"dense_2.weight": matrix}
+    got = gg.Encoder(write_gguf(tmp_path / "m.gguf", metadata, arrays)).embed([[5, 6, 7]])
+    want = gg.Encoder(plain).embed([[5, 6, 7]]) @ matrix.T
+    np.testing.assert_allclose(got, want / np.linalg.norm(want), atol=2e-3)
 
 
 @pytest.mark.parametrize("repo", REAL_EMBEDDERS)
