@@ -33,7 +33,6 @@ class Case(NamedTuple):
     depth: int = 0  # tokens that are already in the cache
     n_seq: int = 1
     repack: bool = True  # in pyggml; the peers keep their defaults
-    agreement: float = 0.99  # the least correlation of pyggml's logits with llama.cpp's
 
     def __str__(self):
         extras = f", depth {self.depth:,}" * bool(self.depth) + f", {self.n_seq} sequences" * (self.n_seq > 1)
@@ -44,7 +43,7 @@ CASES = [
     *(Case("llama-1b", type) for type in ("Q4_K_M", "Q4_0", "Q8_0")),
     Case("gemma3-1b", "Q4_0"),
     *(Case("llama-135m", type) for type in ("Q4_0", "Q8_0", "F16")),
-    Case("qwen3.5-0.8b", "Q4_K_M", agreement=0.85),  # random delta nets amplify rounding; in F16 the engines agree
+    Case("qwen3.5-0.8b", "Q4_K_M"),
     Case("qwen3-moe-3layer", "Q4_K_M"),
     Case("gpt-oss-2layer", "MXFP4_MOE"),
     Case("qwen3-moe-3layer", "IQ2_XXS"),
@@ -118,7 +117,7 @@ def measure(case, args, faults):
         rounds.append([ours, ours / theirs, ours / ik, ours / limits])
     for engine in engines:
         engine.close()
-    if not np.median(agreements) > case.agreement:  # the median, since rounding may pick another expert
+    if not np.median(agreements) > 0.99:  # the median, since rounding may pick another expert
         faults.append(f"{case}: the engines' logits correlate only {np.median(agreements):.3f}")
     return Result(*np.median(rounds, axis=0))
 

@@ -192,6 +192,8 @@ def data_of(name, shape, type, rng):
     values = 0.02 * rng.standard_normal(shape, np.float32)
     if name.endswith("ssm_a"):
         return -0.1 - abs(values)
+    if "ssm_norm" in name:  # at full strength, random delta nets amplify rounding until no two engines agree
+        return values + 0.1
     return values * 10 if "conv1d" in name else values + name.endswith("norm.weight")
 
 
