@@ -63,7 +63,7 @@ def test_a_repeated_stretch_is_looked_up_and_takes_few_passes(passes):
 
 
 def test_guesses_that_keep_failing_stop():
-    answer = list(itertools.chain(*((PROMPT[0], PROMPT[1], 3 + i) for i in range(100))))
+    answer = list(itertools.chain(*((*PROMPT[:2], new) for new in range(3, 384) if new not in PROMPT)))
     done = gg.LLM(model("llama")).generate(PROMPT, max_tokens=300, logits_processors=saying(answer))
     assert done.accepted_tokens > 90  # the second token of each three, while the third is not tried a hundred times
     assert done.drafted_tokens - done.accepted_tokens < 10

@@ -93,6 +93,7 @@ def test_a_model_travels_to_a_spawned_child():
         assert_close(pool.apply_async(gg.Model.embed, (model("llama"), TOKENS)).get(120), model("llama").embed(TOKENS))
 
 
+@pytest.mark.filterwarnings("ignore:a sequence is growing")
 def test_a_real_signal_interrupts_a_long_prompt():
     context = model("llama").context(n_ctx=200_000)
     context.decode(TOKENS[:40])
