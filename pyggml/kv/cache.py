@@ -54,6 +54,12 @@ class Cache:
             self._store.check_open()
             yield self._store
 
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[Store]:
+        with self._store.lock:
+            self._store.check_idle()
+            yield self._store
+
     @property
     def n_kv(self) -> int:
         """How many cells attention looks at: up to the last used one, rounded up to the padding."""
@@ -107,28 +113,28 @@ class Cache:
 
     def seq_rm(self, seq: int, p0: int = 0, p1: int | None = None) -> None:
         """Removes positions from the sequence. A cell is free once it has no owner."""
-        with self._locked() as store:
+        with self._changing() as store:
             store.remove(sequence_number(seq), *_span(p0, p1))
 
     def seq_cp(self, src: int, dst: int, p0: int = 0, p1: int | None = None) -> None:
         """Lets `dst` share the cells that `src` has at these positions, which `dst` must lack. No data is copied."""
-        with self._locked() as store:
+        with self._changing() as store:
             store.copy(sequence_number(src), own_sequence_number(dst), *_span(p0, p1))
 
     def seq_add(self, seq: int, p0: int, p1: int | None, delta: int) -> None:
         """Moves these positions by `delta`, and turns their keys to match. Other owners of the cells see no change."""
-        with self._locked() as store:
+        with self._changing() as store:
             shift(store, sequence_number(seq), *_span(p0, p1), operator.index(delta))
 
     def seq_keep(self, seq: int) -> None:
         """Removes all other sequences."""
-        with self._locked() as store:
+        with self._changing() as store:
             for other in store.full.sequences.keys() - {sequence_number(seq)}:
                 store.remove(other)
 
     def clear(self) -> None:
         """Removes all sequences."""
-        with self._locked() as store:
+        with self._changing() as store:
             store.clear()
 
     def __repr__(self) -> str:

@@ -50,6 +50,7 @@ class Store:
         self.anchors: dict[int, int] = {}  # a sequence's tokens from this position on are a draft; see `settle`
         self.lock = threading.RLock()
         self.unusable = ""  # the reason, once there is one
+        self.is_decoding = False  # only that call's hooks and interventions can see this set, since it holds the lock
         self._numbers = itertools.count(FIRST_OWN_SEQUENCE)
         _stores.add(self)
 
@@ -60,6 +61,12 @@ class Store:
         """Raises if the context can no longer be used."""
         if self.unusable:
             raise Error(f"this context {self.unusable}; make a new one")
+
+    def check_idle(self) -> None:
+        """Raises unless the context can be changed, which it cannot while a call has written half of its cells."""
+        self.check_open()
+        if self.is_decoding:
+            raise Error("a context cannot be changed or saved from inside its own hooks or interventions; use another")
 
     def close(self) -> None:
         """Lets the buffers go."""
@@ -189,6 +196,7 @@ def _give_up_busy_stores() -> None:
     for store in _stores:
         if is_abandoned(store.lock):
             store.lock, store.unusable = threading.RLock(), "was in use by another thread when the process forked"
+            store.is_decoding = False
 
 
 _stores = weakref.WeakSet[Store]()

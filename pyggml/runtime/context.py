@@ -134,8 +134,8 @@ class Context:
         not at each step. Tokens that are already in the cache stay as they were computed.
         """
         with self._store.lock:
-            by_name = self._by_name(hooks or {})
-            self._decoder.set_hooks(by_name)
+            self._store.check_idle()
+            self._decoder.set_hooks(self._by_name(hooks or {}))
 
     def _by_name(self, functions: Mapping[str, Function]) -> dict[str, list[Function]]:
         self._store.check_open()
@@ -161,7 +161,7 @@ class Context:
         ):
             raise FileExistsError(f"{target} holds the model's weights or is not a regular file; choose another name")
         with self._store.lock:
-            self._store.check_open()
+            self._store.check_idle()
             state.save(self._store, target, self._identity(), str(note), hooked=bool(self._decoder.hooks))
 
     def restore(self, path: str | os.PathLike[str]) -> str:
@@ -169,7 +169,7 @@ class Context:
         from pyggml.kv import state
 
         with self._store.lock:
-            self._store.check_open()
+            self._store.check_idle()
             note = state.restore(self._store, Path(path).expanduser(), self._identity())
             if self._decoder.hooks:  # the saved prefixes were computed without them
                 reuse.forget(self._store)
@@ -179,6 +179,8 @@ class Context:
         """Frees the cache and the planned graphs. Further calls raise."""
         with self._store.lock:
             if hasattr(self, "_decoder"):
+                if self._store.is_decoding:
+                    self._store.check_idle()
                 self._store.close()
                 del self._decoder
 

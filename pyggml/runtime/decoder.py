@@ -66,7 +66,6 @@ class Decoder:
         self._arena = Arena()
         self._graphs: dict[object, PassGraph] = {}  # least recently used first
         self._n_slots = 0  # of the state buffers that those graphs use
-        self._is_running = False
         self._starts: Mapping[int, int] = {}  # where the present call found its sequences
 
     @property
@@ -85,7 +84,7 @@ class Decoder:
     def decode(self, runs: Sequence[Run], outputs: Outputs, collect: Collector | None = None) -> PassGraph:
         """Appends the runs, wholly or not at all. Calls `collect` after each micro-batch; gives the last graph."""
         store, n_tokens, starts = self.store, 0, {}
-        if self._is_running:
+        if store.is_decoding:
             raise Error("a context cannot decode from inside its own hooks or interventions; use another context")
         for run in runs:
             n_tokens += len(run.tokens)
@@ -98,7 +97,7 @@ class Decoder:
             room.reserve(store, [{run.seq: len(run.tokens) for run in batch} for batch in batches], n_tokens)
         windows = room.copy_windows(store, starts, n_tokens) if n_tokens > size else ()
         try:
-            self._is_running, self._starts = True, starts
+            store.is_decoding, self._starts = True, starts
             for batch in batches:
                 graph = self._compute(batch, outputs)
                 if collect:
@@ -107,7 +106,7 @@ class Decoder:
             room.roll_back(store, starts, windows)
             raise
         finally:
-            self._is_running = False
+            store.is_decoding = False
         return graph
 
     def _check_length(self, length: int) -> None:

@@ -140,3 +140,22 @@ def test_a_profile_decodes_once_and_covers_each_layer(name):
     assert_close(context.decode(tokens[8:], n_logits=None), logits[8:])
     with pytest.raises(gg.ShapeError, match="one pass"):
         context.profile(tokens[:9])
+
+
+def test_a_function_cannot_change_or_save_its_own_half_written_context(tmp_path):
+    context = model("llama").context(n_ubatch=8)
+    context.decode(TOKENS[:8])
+    context.save(tmp_path / "state")
+    for change in [
+        context.cache.clear,
+        context.close,
+        lambda: context.cache.seq_cp(0, 1),
+        lambda: context.set_hooks(None),
+        lambda: context.save(tmp_path / "state"),
+        lambda: context.restore(tmp_path / "state"),
+    ]:
+        meddling = context.intervene({"l_out-0": lambda values, rows, change=change: change()})
+        with pytest.raises(gg.Error, match="from inside its own"), meddling:
+            context.decode(TOKENS[8:24])
+    assert context.cache.sequences() == [0]
+    assert_close(context.decode(TOKENS[8:16], n_logits=None), LOGITS[8:16])
