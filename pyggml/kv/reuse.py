@@ -14,6 +14,7 @@ from pyggml.kv.prefixes import common_length
 from pyggml.kv.store import FIRST_OWN_SEQUENCE, Store
 
 MAX_STORED_PREFIXES = 1024
+REWIND = 8  # a stored prefix keeps the windows to go on from this far before its end, as a chat's next turn may
 
 
 class Match(NamedTuple):
@@ -52,6 +53,8 @@ def remember(store: Store, seq: int) -> int | None:
             store.remove(other)
     with store.changing(kept):
         prefixes.add(kept, tokens)
+    if store.recycling:
+        store.anchors[kept] = len(tokens) - REWIND
     if len(prefixes.stored) > MAX_STORED_PREFIXES:
         store.remove(next(iter(prefixes.stored)))
     return kept

@@ -47,7 +47,7 @@ class Store:
         recurrent = {i: layout for i, layout in enumerate(layouts) if isinstance(layout, StateLayout)}
         self.states = States(recurrent, self.full, size) if recurrent else None
         self.prefixes = PrefixTree()  # sequences that are kept for reuse, and evicted when their cells are needed
-        self.anchors: dict[int, int] = {}  # a sequence's tokens from this position on are a draft; see `settle`
+        self.anchors: dict[int, int] = {}  # a sequence may be cut back as far as this position; see `settle`
         self.lock = threading.RLock()
         self.unusable = ""  # the reason, once there is one
         self.is_decoding = False  # only that call's hooks and interventions can see this set, since it holds the lock

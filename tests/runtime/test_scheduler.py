@@ -161,3 +161,12 @@ def test_clearing_the_cache_under_a_running_request_only_costs_time():
     llm.context.cache.clear()
     list(stream)
     assert_greedy("gemma3", [5, 6, 7], stream.completion.token_ids)
+
+
+def test_a_window_model_resumes_each_turn_although_the_template_drops_the_end_of_the_last_prompt():
+    llm, prompt = gg.LLM(model("gemma3"), n_ubatch=8), random_tokens(40, 0)
+    for turn in range(1, 5):
+        done = llm.generate(prompt, max_tokens=40, temperature=0, ignore_eos=True)
+        assert turn == 1 or done.prompt_tokens - done.cached_tokens == 20
+        assert_greedy("gemma3", prompt, done.token_ids)
+        prompt = prompt[:-4] + random_tokens(20, turn)
