@@ -18,9 +18,9 @@ class Generation(Strategy):
     row is valid too. So a draft decides how many tokens a pass gives, and never which.
     """
 
-    def __init__(self, request: Request, decoder: Decoder, label: int, drafter: Drafter | None) -> None:
+    def __init__(self, request: Request, decoder: Decoder, label: int, drafter: Drafter | None, seeded: bool) -> None:
         super().__init__(request, decoder, label)
-        self.outputs, self._drafter = request.outputs, drafter
+        self.outputs, self._drafter, self._seeded = request.outputs, drafter, seeded
         self._draft: list[int] = []
 
     def first_wanted(self) -> int:
@@ -30,7 +30,12 @@ class Generation(Strategy):
     def propose(self, room: int, load: int) -> list[Run]:
         request, run, self._draft = self.request, self._catch_up(room), []
         self._store.anchors.pop(self.seq, None)
-        if self._drafter is None or self._decoder.interventions.names:  # which must never see a rejected token
+        if self._decoder.interventions.names:  # which must never see a rejected token
+            return [run]
+        if self._seeded and run.n_logits == 1 < len(run.tokens):
+            # The same request again will evaluate only the prompt's last token, which must round the same way now.
+            run.tokens, run.n_logits = run.tokens[:-1], 0
+        if self._drafter is None:
             return [run]
         n_tokens = len(request.tokens)
         if n_tokens == request.n_prompt:

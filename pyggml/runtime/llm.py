@@ -96,7 +96,7 @@ class LLM:
         Ending: `max_tokens`, `stop` strings, `ignore_eos`. `logprobs=n` reports each token and the `n` likeliest,
         and `prompt_logprobs=n` does so for the prompt's tokens from the second on.
         """
-        return self._generate([self._request(prompt, options)])[0]
+        return self._generate([self._request(prompt, options)], options)[0]
 
     def chat(self, messages: Messages, **options: Unpack[Options]) -> Completion:
         """The assistant's answer to `[{"role": "user", "content": "Hello"}, ...]`, with the options of `generate`.
@@ -112,7 +112,7 @@ class LLM:
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
         """As `generate`, but returns at once: iterate for pieces of text, then read `.completion`, or `.close()` it."""
-        return Stream(self._open(), self._generation(self._request(prompt, options)))
+        return Stream(self._open(), self._generation(self._request(prompt, options), options))
 
     def generate_batch(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Completion]:
         """As `generate` for each prompt, with as many running at once as fit. What they share is evaluated once.
@@ -125,7 +125,7 @@ class LLM:
         for index, prompt in enumerate(prompts):
             with naming_prompt(index):
                 requests.append(self._request(prompt, options))
-        return self._generate(requests, names_prompts=True)
+        return self._generate(requests, options, names_prompts=True)
 
     def score(self, prompt: Prompt, continuations: Iterable[str | Iterable[int]]) -> list[float]:
         """The log-probability of each continuation, which is text or token ids. The prompt is computed once."""
@@ -136,7 +136,8 @@ class LLM:
             ids = self._continuation(prompt, start, continuation)
             requests.append(self._request(start + ids, {"max_tokens": 0, "prompt_logprobs": 0}))
             requests[-1].next_scored = len(start)
-        return [float(sum(token.logprob for token in done.prompt_logprobs or ())) for done in self._generate(requests)]
+        scored = self._generate(requests, {})
+        return [float(sum(token.logprob for token in done.prompt_logprobs or ())) for done in scored]
 
     def beam_search(self, prompt: Prompt, *, n_beams: int = 4, max_tokens: int = 64) -> list[Completion]:
         """The `n_beams` likeliest continuations that the search finds, best first."""
@@ -183,11 +184,12 @@ class LLM:
         self._store.check_open()
         return cast(Scheduler, scheduler)
 
-    def _generation(self, request: Request, index: int = 0) -> Generation:
-        return Generation(request, self._open().decoder, index, self._drafting.new_drafter())
+    def _generation(self, request: Request, options: Options, index: int = 0) -> Generation:
+        seeded = options.get("seed") is not None or self.defaults.get("seed") is not None
+        return Generation(request, self._open().decoder, index, self._drafting.new_drafter(), seeded)
 
-    def _generate(self, requests: Sequence[Request], *, names_prompts: bool = False) -> list[Completion]:
-        return self._run([self._generation(request, index) for index, request in enumerate(requests)], names_prompts)
+    def _generate(self, requests: Sequence[Request], options: Options, names_prompts: bool = False) -> list[Completion]:
+        return self._run([self._generation(request, options, i) for i, request in enumerate(requests)], names_prompts)
 
     def _run(self, strategies: Sequence[Strategy], names_prompts: bool = False) -> list[Completion]:
         scheduler = self._open()

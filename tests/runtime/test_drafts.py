@@ -146,3 +146,12 @@ def test_a_draft_model_with_another_vocabulary_is_refused_at_once():
         gg.LLM(model("llama"), draft=changed("llama", {"tokenizer.ggml.tokens": tokens}))
     with pytest.raises(TypeError, match="draft must be"):
         gg.LLM(model("llama"), draft=4)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3", "qwen3.5"])
+def test_a_seed_repeats_every_bit_when_its_prompt_comes_from_the_cache(name, passes):
+    llm, options = gg.LLM(model(name)), {"seed": 1, "max_tokens": 20, "logprobs": 1, "logit_bias": FEW_TOKENS}
+    first, steps = llm.generate(PROMPT, **options), passes[1:]
+    passes.clear()
+    second = llm.generate(PROMPT, **options)
+    assert (second.cached_tokens, second.logprobs, passes) == (len(PROMPT) - 1, first.logprobs, steps)
