@@ -193,7 +193,7 @@ def data_of(name, shape, type, rng):
     if name.endswith("ssm_a"):
         return -0.1 - abs(values)
     if "ssm_norm" in name:  # at full strength, random delta nets amplify rounding until no two engines agree
-        return values + 0.1
+        return values
     return values * 10 if "conv1d" in name else values + name.endswith("norm.weight")
 
 

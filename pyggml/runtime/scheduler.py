@@ -16,7 +16,7 @@ from pyggml.runtime.decoder import Decoder, Run
 from pyggml.runtime.drafts import BUSY
 from pyggml.runtime.graphs import PassGraph
 from pyggml.runtime.request import FinishReason
-from pyggml.runtime.strategy import Results, Strategy
+from pyggml.runtime.strategy import ROW_COST, Results, Strategy
 from pyggml.runtime.turns import Turns
 
 MAX_RUNNING = 64
@@ -161,7 +161,7 @@ class Scheduler:
             if n_pending == 1 and len(strategy.request.tokens) > strategy.request.n_prompt:
                 space = min(space, max(self._chunk, 2 * len(pending)))
             for run in runs:
-                space -= len(run.tokens)
+                space -= len(run.tokens) + (ROW_COST - 1) * max(run.n_logits - 1, 0) * (n_pending > 1)
             if space <= 0:
                 break
         return proposals

@@ -55,8 +55,8 @@ def test_a_large_model_and_a_scored_prompt_go_in_smaller_chunks(passes, monkeypa
     first = llm.stream([5, 6], temperature=0, logit_bias={300: 100})
     next(first)
     llm.generate([7] * 40, max_tokens=1)
-    llm.generate([8] * 10, max_tokens=0, prompt_logprobs=0)
-    assert passes == [[2], [1, 31], [1, 9], [1, 7], [1, 3]]
+    llm.generate_batch([[8] * 10, [9] * 10], max_tokens=0, prompt_logprobs=0)
+    assert passes == [[2], [1, 31], [1, 9], [1, 7, 1], [1, 3, 5], [1, 4]]
 
 
 def test_sampling_state_belongs_to_the_request():
