@@ -52,7 +52,9 @@ def reserve_window(store: Store, table: CellTable, micro_batches: Counts) -> Non
                 f"the window layers need {needed:,} cells for these sequences, but have {table.size:,}; "
                 f"remove a sequence, or use swa_full=True or an n_seq_max above {store.size.n_seq_max}"
             )
-        store.remove(next(iter(store.prefixes.stored)))
+        oldest = next(iter(store.prefixes.stored))
+        if store.anchors.pop(oldest, None) is None:  # it first gives up only the cells for going back
+            store.remove(oldest)
 
 
 def _window_demand(store: Store, table: CellTable, micro_batches: Counts) -> int:
