@@ -10,13 +10,14 @@ from __future__ import annotations
 import atexit
 import contextlib
 import marshal
-import os
 import queue
 import subprocess
 import sys
 import threading
 from pathlib import Path
 from typing import Any
+
+from pyggml.graph.forking import at_fork
 
 MAX_HELPERS = 8
 MAX_MEMORY = 512 << 20
@@ -115,5 +116,4 @@ def _close_idle() -> None:
 
 
 _pool = _Pool()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_afresh)
+at_fork(after_in_child=_start_afresh)
