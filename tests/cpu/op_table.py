@@ -44,6 +44,16 @@ def on_eight_bits(rng, shape):
     return (rng.permuted(quants, axis=4) * rng.uniform(0.005, 0.03, (*quants.shape[:4], 1))).reshape(shape)
 
 
+def in_opposed_pairs(rng, shape):
+    """The same, for weights of eight bits. Without VNNI, two large neighbours of one sign make their steps coarser."""
+    pairs = on_eight_bits(rng, shape).reshape(*shape[:3], -1, 2)
+    return np.copysign(pairs, pairs[..., :1] * np.array([1, -1])).reshape(shape)
+
+
+def exact_beside(type):
+    return in_opposed_pairs if type.name in ("Q8_0", "IQ4_NL", "IQ4_XS") else on_eight_bits
+
+
 def below(limit):
     return lambda rng, shape: rng.integers(0, limit, shape)
 
@@ -202,7 +212,7 @@ def copies():
 
 def products():
     for type in (*FLOATS, *QUANTIZED):
-        k, draw = (2 * type.block_size, on_eight_bits) if type.is_quantized else (77, normal)
+        k, draw = (2 * type.block_size, exact_beside(type)) if type.is_quantized else (77, normal)
         for n_tokens in (1, 3, 10, 17, 37):  # every size of tile, and enough tiles to unpack a panel
             yield op("mul_mat", [Input((k, 70), type), Input((k, n_tokens), F32, draw)], ref.mul_mat)
         yield op("mul_mat", [Input((k, 5, 2, 2), type), Input((k, 3, 6, 4), F32, draw)], ref.mul_mat)
@@ -211,7 +221,8 @@ def products():
             yield op("mul_mat_id", [Input((k, 37, 5), type), x, ids], ref.mul_mat_id)
     yield op("mul_mat", [Input((77, 9), F16), Input((77, 4), F16)], ref.mul_mat)
     yield op("mul_mat", [Input((1, 9)), Input((1, 4))], ref.mul_mat)
-    yield op("mul_mat", [Input((2048, 33), Q4_0), Input((2048, 130))], ref.mul_mat, limit=EIGHT_BIT_ACTIVATIONS)
+    for type in (Q4_0, Q8_0, gg.Type.IQ4_NL, gg.Type.IQ4_XS):
+        yield op("mul_mat", [Input((2048, 33), type), Input((2048, 130))], ref.mul_mat, limit=EIGHT_BIT_ACTIVATIONS)
 
 
 def ropes():

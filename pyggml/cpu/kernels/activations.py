@@ -19,6 +19,7 @@ from pyggml.cpu.plan import Plan
 from pyggml.cpu.simd import (
     BIAS,
     CACHE_LINE,
+    LARGEST_PAIR,
     Vec,
     constant,
     f32,
@@ -46,6 +47,7 @@ class Rounding(NamedTuple):
     x: Tensor
     out: Written  # a row for each of x's, counted through all its dimensions
     zero: int
+    in_pairs: int  # whether to keep `LARGEST_PAIR`
 
 
 @inline
@@ -62,16 +64,28 @@ def unit_for(sizes: Vec) -> Vec:
     return select(size > _EXTREME, select(size < math.inf, _EXTREME, size), small)
 
 
+@inline
+def strip_in(unit: Vec, source: int) -> tuple[Vec, Vec]:
+    """A strip's values in that unit, and the largest of their sizes."""
+    values = load(source, f32, STRIP)
+    signs = (values.view(i32) & -(1 << 31) | 0x3F800000).view(f32)
+    values = select(abs(values).equals(math.inf), signs, values * (1.0 / unit))  # beside infinities, all else is 0
+    return values, largest(abs(values).view(i32)).view(f32)  # as integers NaN is the largest, so it reaches the result
+
+
+@inline
+def top_for_pairs(values: Vec, size: Vec) -> Vec:
+    """The quant for the largest value, from 63 to 127, that lets no two neighbours pass `LARGEST_PAIR` when rounded."""
+    room = (LARGEST_PAIR - 0.1) * size / largest(abs(values[0::2] + values[1::2]))
+    return select(room < 127.0, room, 127.0).to(i32).to(f32)
+
+
 @kernel
 def round_activations(group_size: int) -> Body:
     @inline
-    def store_strip(address: int, source: int, unit: Vec, zero: int) -> None:
-        values = load(source, f32, STRIP)
-        signs = (values.view(i32) & -(1 << 31) | 0x3F800000).view(f32)
-        values = select(abs(values).equals(math.inf), signs, values * (1.0 / unit))  # beside infinities, all else is 0
-        size = largest(abs(values).view(i32)).view(f32)  # as integers NaN is the largest, so it reaches the result
-        scale = ((size * (1 / 127)).view(i32) & -4).view(f32)  # with two bits to spare, the scaled bias is exact
-        quants = nearest(values * select(size > 1e-30, 127.0 / size, 0.0))
+    def store_strip(address: int, values: Vec, size: Vec, top: Vec | float, zero: int) -> None:
+        scale = ((size / top).view(i32) & -4).view(f32)  # with two bits to spare, the scaled bias is exact
+        quants = nearest(values * select(size > 1e-30, top / size, 0.0))
         store(address, quants.to(i8))
         store(address + SCALE, scale)
         store(address + SCALED_BIAS, -scale * constant([BIAS], i32).view(f32))
@@ -79,7 +93,7 @@ def round_activations(group_size: int) -> Body:
             store(address + TERMS + 4 * n, select(zero > 0, (BIAS - summed * zero).to(i32), (scale * summed).view(i32)))
 
     def run(address: int, task: int, n_tasks: int, scratch: int) -> None:
-        x, out, zero = arguments(address, Rounding)
+        x, out, zero, in_pairs = arguments(address, Rounding)
         first, last = share_rows(x, task, n_tasks)
         for row in range(first, last):
             i1, i2, i3 = row_of(x, row)
@@ -89,20 +103,24 @@ def round_activations(group_size: int) -> Body:
                 sizes = larger(sizes, source + strip * 4 * STRIP)
             unit = unit_for(sizes)
             for strip in range(n_strips):
-                store_strip(at(out, row) + strip * STRIP_BYTES, source + strip * 4 * STRIP, unit, zero)
+                values, size = strip_in(unit, source + strip * 4 * STRIP)
+                top = top_for_pairs(values, size) if in_pairs else 127.0
+                store_strip(at(out, row) + strip * STRIP_BYTES, values, size, top, zero)
             store(at(out, row + 1) - 4, unit)
 
     return run
 
 
-def _rounded(plan: Plan, x: Tensor, group_size: int, zero: int) -> Tensor:
+def _rounded(plan: Plan, x: Tensor, group_size: int, zero: int, in_pairs: bool) -> Tensor:
     n_rows = x.ne[1] * x.ne[2] * x.ne[3]
     lines = -(-(x.ne[0] // STRIP * STRIP_BYTES + 4) // CACHE_LINE) | 1  # odd, to spread over the cache's sets
     out = raw_tensor(I32, (lines * CACHE_LINE // 4, n_rows, 1, 1), "activations")
-    plan.add_split(round_activations(group_size), Rounding(dense(plan, x), out, zero), n_rows, x.nelements * 0.25)
+    rounding = Rounding(dense(plan, x), out, zero, in_pairs)
+    plan.add_split(round_activations(group_size), rounding, n_rows, x.nelements * 0.25)
     return out
 
 
 def rounded(plan: Plan, x: Tensor, weights: Type) -> Tensor:
     """The rows of `x`, ready for weights of that type. Products that can share them do."""
-    return plan.shared(_rounded, x, FORMATS[weights].group_size, FORMATS[weights].zero)
+    format = FORMATS[weights]
+    return plan.shared(_rounded, x, format.group_size, format.zero, format.top > 127 and LARGEST_PAIR > 0)

@@ -33,6 +33,10 @@ _HAS_MATRICES = "i8mm" in TARGET.features
 # begins here needs no conversion.
 BIAS = 0x4B400000
 
+# Without VNNI, x86 adds two neighbouring products in 16 bits. With weights over 127 those hold only if the two
+# activations add up to no more than this, in size. Elsewhere it is 0, for no limit.
+LARGEST_PAIR = 32767 // 255 if _IN_PAIRS else 0
+
 # So many tokens give `dot` enough independent sums to hide its latency, and share the weights that it has to reload.
 TOKENS_AT_ONCE = 4 if _IS_AVX or _IS_NEON else 2
 
@@ -85,14 +89,14 @@ def dot(words: Sequence[Vec], top: int, tokens: Sequence[int], start_at: int | N
 
     Each of `words` holds the next four bytes of every row; they are unsigned, and at most `top`. A token's signed
     bytes lie at its address. Its sums begin at `BIAS`, or else at the i32 that lies `start_at` bytes further on. If
-    `top` is over 127, that must be `BIAS` less 128 times the sum of the token's bytes.
+    `top` is over 127, that must be `BIAS` less 128 times the sum of its bytes, which must keep `LARGEST_PAIR`.
     """
-    if top > 127 and (_IS_NEON or _IN_PAIRS):  # these need signed bytes, so subtract the 128 here and not at the start
+    if top > 127 and _IS_NEON:  # it needs signed bytes, so subtract the 128 here and not at the start
         words, start_at = [(word ^ 0x80).view(i8) for word in words], None
     rows = words[0].lanes // 4
     starts = (splat(constant([BIAS], i32) if start_at is None else peek(at + start_at, i32), rows) for at in tokens)
     if _IN_PAIRS:  # the starts are read last, when registers are free again
-        return [sums + next(starts) for sums in _dot_in_pairs(words, min(top, 128), tokens)]
+        return [sums + next(starts) for sums in _dot_in_pairs(words, top, tokens)]
     sums = list(starts)
     if _HAS_MATRICES and len(tokens) % 2 == 0:
         return [s for n in range(0, len(sums), 2) for s in _dot_two_by_two(sums[n : n + 2], words, tokens[n : n + 2])]
@@ -108,7 +112,7 @@ def _quad(address: int, index: int, rows: int) -> Vec:
 
 
 def dot_quads(sums: Vec, weights: Vec, activations: Vec) -> Vec:
-    """Adds four neighbouring products of bytes to each lane. Without VNNI, no weight may be over 127 in size."""
+    """Adds four neighbouring products of bytes to each lane."""
     if _IN_PAIRS:
         return sums + _widened(_multiply_pairs(weights, activations))
     if _IS_AVX:
@@ -136,16 +140,8 @@ def _dot_two_by_two(sums: Sequence[Vec], words: Sequence[Vec], tokens: Sequence[
     return [both.view(i64)[token::2].view(i32) for token in range(2)]
 
 
-def _times_sign(values: Vec, signs: Vec) -> Vec:
-    if LANES == 16:  # AVX-512 lacks the instruction
-        return select(signs < 0, -values, values)
-    return _instruction("llvm.x86.avx2.psign.b", i8, values, signs)
-
-
 def _multiply_pairs(weights: Vec, activations: Vec) -> Vec:
-    """The sums of two neighbouring products, as i16. x86 wants unsigned weights, so their signs move over."""
-    if weights.element is i8:
-        weights, activations = _times_sign(weights, weights), _times_sign(activations, weights)
+    """The sums of two neighbouring products, as i16."""
     return _instruction(_avx("pmadd.ub.sw", "pmaddubs.w"), i16, weights, activations)
 
 
@@ -156,7 +152,7 @@ def _widened(pairs: Vec) -> Vec:
 
 def _dot_in_pairs(words: Sequence[Vec], top: int, tokens: Sequence[int]) -> Iterable[Vec]:
     """Without VNNI, x86 multiplies into i16. Those are widened only as often as they could overflow."""
-    run = 32767 // (2 * top * 127)
+    run = max(1, 32767 // (2 * top * 127))
     pairs: dict[int, Vec] = {}
     sums: dict[int, Vec] = {}
     for index, word in enumerate(words):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import pyggml as gg
-from tests.cpu.op_table import Input, dequantize, on_eight_bits
+from tests.cpu.op_table import Input, dequantize, exact_beside, on_eight_bits
 
 
 def weights_of(type, *ne, repack=True):
@@ -42,7 +42,7 @@ def test_a_value_that_is_not_finite_gives_what_floats_give(type, special):
 @pytest.mark.parametrize("size", [1e-36, 1e-25, 1e25, 1e35])
 def test_very_large_and_very_small_activations_keep_their_digits(type, size):
     weights, values = weights_of(type, 256, 9)
-    x = on_eight_bits(np.random.default_rng(1), (1, 1, 2, 256))[0, 0]
+    x = exact_beside(type)(np.random.default_rng(1), (1, 1, 2, 256))[0, 0]
     np.testing.assert_allclose(product(weights, x * size) / np.float64(size), x @ values.T, atol=1e-3)
 
 
@@ -57,6 +57,17 @@ def test_the_largest_quants_times_the_largest_activations_do_not_overflow(type, 
     weights, want = gg.constant(type, (type.block_size,), lambda: block), x @ dequantize(block, type)[:, None]
     np.testing.assert_allclose(product(weights, x), want, rtol=1e-5)
     np.testing.assert_allclose(product(weights, x[1:2]), want[1:2], rtol=1e-5)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_no_two_neighbours_overflow_beside_the_largest_weights(sign):
+    """Each token has one pair of values. An overflow in 16 bits would cost it more than the half step of each."""
+    block = np.concatenate([np.float16([1]).view(np.uint8), np.full(32, 127, np.uint8)])
+    x = np.zeros((2001, 32))
+    x[:, 6], x[:, 7] = sign, np.linspace(-1, 1, len(x))
+    got = product(gg.constant(gg.Q8_0, (32,), lambda: block), x)[:, 0] / 127
+    half_steps = np.maximum(abs(x.sum(1)), 1) / 126 / 2
+    np.testing.assert_array_less(abs(got - x.sum(1)), half_steps * 1.01)
 
 
 @pytest.mark.parametrize("type", [gg.F32, gg.F16, gg.BF16, gg.Q8_0, gg.Q4_K, gg.Q6_K])
