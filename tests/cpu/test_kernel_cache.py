@@ -1,13 +1,15 @@
 """Each test starts processes of its own, since a process loads a kernel only once."""
 
+import ctypes
 import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from pyggml import F32, Q4_0, Q5_K, Error
-from pyggml.cpu.kernel_cache import cache_folder
+from pyggml.cpu.kernel_cache import cache_folder, kernel
 from pyggml.cpu.kernel_sources import modules_of
 from pyggml.cpu.simd import store
 from pyggml.cpu.simd.compiler import compile_kernel
@@ -105,7 +107,7 @@ def test_a_kernel_that_would_need_numba_at_run_time_is_refused():
             raise ValueError
         store(address, 1)
 
-    with pytest.raises(Error, match="must not allocate, raise"):
+    with pytest.raises(Error, match="must not allocate or raise"):
         compile_kernel(raises, "raises")
 
 
@@ -116,6 +118,23 @@ def test_min_leaves_no_call_in_a_kernel():
 
     names = [function.name for function in compile_kernel(run, "with_min").functions if not function.is_declaration]
     assert not [name for name in names if name.startswith("_ZN5numba")]
+
+
+@pytest.mark.parametrize("bounds", [(0, 5, 1), (3, 3, 1), (5, 2, 1), (-7, 9, 4), (-8, 8, 4), (6, -1, -3), (1, 4, -1)])
+def test_a_kernels_range_is_pythons(bounds):
+    seen = np.full(8, 99)
+    ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(counting())(seen.ctypes.data, *bounds)
+    assert seen.tolist() == [*range(*bounds), *[99] * 8][:8]
+
+
+@kernel
+def counting():
+    def run(address, start, stop, step):
+        for number in range(start, stop, step):
+            store(address, number)
+            address += 8
+
+    return run
 
 
 def test_products_compile_where_numba_overlooks_the_cpus_features(tmp_path):

@@ -175,5 +175,5 @@ def compile_kernel(function: Callable[..., None], symbol: str) -> llvm.ModuleRef
     # Numba's runtime is absent from a process that only loads cached kernels, and a call into it would crash.
     outside = {value.name for value in (*module.functions, *module.global_variables) if value.is_declaration}
     if forbidden := sorted(name for name in outside if not name.startswith("llvm.")):
-        raise Error(f"the kernel {symbol} needs {forbidden}; it must not allocate, raise or use a variable range step")
+        raise Error(f"the kernel {symbol} needs {forbidden}; it must not allocate or raise")
     return module

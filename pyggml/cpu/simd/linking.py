@@ -9,27 +9,54 @@ from typing import Any
 
 import llvmlite.binding as llvm
 from llvmlite import ir
+from numba import types
 from numba.core import compiler, typed_passes, untyped_passes
 from numba.core.codegen import CodeLibrary
 from numba.core.compiler_machinery import PassManager
 from numba.core.registry import cpu_target
+from numba.core.typing import npydecl
+from numba.cpython import iterators, numbers, tupleobj  # noqa: F401  # all that a kernel needs of its registries
+from numba.extending import models, register_model
 
+from pyggml.cpu.simd.built_ins import ours
 from pyggml.cpu.simd.target import target_machine
 
-CONTEXT = cpu_target.target_context
+# Kernels are unrolled and vectorized as written, so LLVM's whole pipeline finds nothing more, in four times as long.
+_PASSES = """
+    global_dead_code_eliminate sroa simplify_cfg instruction_combine always_inliner
+    sroa instruction_combine simplify_cfg loop_rotate simplify_cfg global_dead_code_eliminate
+"""
 
 
-def _remembering(typing: Any) -> Any:
-    """Numba's typing context, but it types each call once. For every `+` it would try NumPy's loops and overloads."""
-    resolve = functools.cache(lambda function, arguments: typing.resolve_function_type(function, arguments, {}))
-    twin = copy.copy(typing)
-    twin.resolve_function_type = lambda function, arguments, keywords: (
-        typing.resolve_function_type(function, arguments, keywords) if keywords else resolve(function, tuple(arguments))
-    )
-    return twin
+class _ScalarFunction(types.Function):  # type: ignore[misc]
+    """Numba's type for a function or operator, which types each call once. It would try NumPy's loops at every `+`."""
+
+    def get_call_type(self, context: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        if keywords:
+            raise TypeError(f"{self.typing_key.__name__}: a kernel passes arguments by position")
+        return self._signature(tuple(arguments))
+
+    @functools.cache  # noqa: B019  # these live as long as the functions
+    def _signature(self, arguments: tuple[Any, ...]) -> Any:
+        return super().get_call_type(_TYPING, arguments, {})
 
 
-_TYPING = _remembering(cpu_target.typing_context)
+@functools.cache
+def _scalar_function(function: Callable[..., Any]) -> Any:
+    type = cpu_target.typing_context.resolve_value_type(ours(function))
+    if not isinstance(type, types.Function):
+        return type
+    return _ScalarFunction([template for template in type.templates if template.__module__ != npydecl.__name__])
+
+
+def _type_of_global(value: Any) -> Any:
+    return _scalar_function(value) if callable(value) else cpu_target.typing_context.resolve_value_type(value)
+
+
+register_model(_ScalarFunction)(models.OpaqueModel)
+_TYPING = copy.copy(cpu_target.typing_context)
+_TYPING.resolve_value_type = _type_of_global
+CONTEXT = cpu_target.target_context.subtarget(typing_context=_TYPING, load_additional_registries=lambda: None)
 
 
 class Unit(CodeLibrary):  # type: ignore[misc]
@@ -63,7 +90,6 @@ class _Pipeline(compiler.CompilerBase):  # type: ignore[misc]
         for stage in (
             untyped_passes.TranslateByteCode,
             untyped_passes.FixupArgs,
-            untyped_passes.IRProcessing,
             untyped_passes.DeadBranchPrune,
             untyped_passes.GenericRewrites,
             untyped_passes.ReconstructSSA,
@@ -106,13 +132,8 @@ def linked(unit: Unit, symbol: str) -> llvm.ModuleRef:
             value.linkage = "internal"
             if value.is_function:
                 value.add_function_attribute("alwaysinline")
-    builder = llvm.create_pass_builder(target_machine(), llvm.create_pipeline_tuning_options(speed_level=3))
-    inliner = llvm.create_new_module_pass_manager()
-    inliner.add_global_dead_code_eliminate_pass()
-    inliner.add_sroa_pass()
-    inliner.add_simplify_cfg_pass()
-    inliner.add_always_inliner_pass()
-    inliner.run(module, builder)
-    builder = llvm.create_pass_builder(target_machine(), llvm.create_pipeline_tuning_options(speed_level=3))
-    builder.getModulePassManager().run(module, builder)
+    passes = llvm.create_new_module_pass_manager()
+    for name in _PASSES.split():
+        getattr(passes, f"add_{name}_pass")()
+    passes.run(module, llvm.create_pass_builder(target_machine(), llvm.create_pipeline_tuning_options()))
     return module
