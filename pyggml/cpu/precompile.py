@@ -10,7 +10,6 @@ import contextlib
 import gc
 import os
 import pickle
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable
@@ -18,6 +17,7 @@ from pathlib import Path
 
 from pyggml.cpu.kernel_cache import Wanted, cache_folder, collection_paused
 from pyggml.cpu.kernel_sources import SOURCES, modules_of
+from pyggml.graph.assistants import assistant
 from pyggml.graph.cores import default_threads
 
 KERNELS_A_PROCESS = 3  # starting one takes as long as compiling so many
@@ -28,30 +28,24 @@ def precompile(missing: Iterable[Wanted], n_threads: int) -> None:
     """Returns when the kernels are in the cache, or at once if this process is best left to compile them alone."""
     kernels = sorted((wanted for wanted in missing if wanted.kernel.__module__ in SOURCES), key=_size, reverse=True)
     n_processes = min(n_threads, default_threads(), len(kernels) // KERNELS_A_PROCESS, MAX_PROCESSES)
-    if n_processes < 2 or not Path(sys.executable or "").name.lower().startswith("python"):  # or Python is embedded
+    if n_processes < 2:
         return
     with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
         cache_folder().mkdir(parents=True, exist_ok=True)
         claims = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=cache_folder())))
         (claims / "kernels").write_bytes(pickle.dumps(kernels))
-        assistants = []
-        for _ in range(n_processes - 1):
-            assistants.append(stack.enter_context(_start_assistant(claims)))
-            stack.callback(assistants[-1].kill)
+        assistants = [
+            stack.enter_context(assistant(__name__, str(claims), PYGGML_CACHE=str(cache_folder().parent)))
+            for _ in range(n_processes - 1)
+        ]
         _compile_unclaimed(kernels, claims)
-        for assistant in assistants:
-            assistant.wait()
+        for process in filter(None, assistants):
+            process.wait()
 
 
 def _size(wanted: Wanted) -> int:
     """The slowest to compile should start first, and those are the kernels with the most source behind them."""
     return sum(len(SOURCES[module]) for module in modules_of(wanted.kernel.__module__, wanted.variant))
-
-
-def _start_assistant(claims: Path) -> subprocess.Popen[bytes]:
-    ours = {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "PYGGML_CACHE": str(cache_folder().parent)}
-    command, nothing = [sys.executable, "-P", "-m", __name__, str(claims)], subprocess.DEVNULL
-    return subprocess.Popen(command, env=os.environ | ours, stdin=nothing, stdout=nothing, stderr=nothing)
 
 
 def _compile_unclaimed(kernels: list[Wanted], claims: Path) -> None:

@@ -172,6 +172,8 @@ def _download(repo: str, revision: str, tag: str | None, need: Need, timeout: fl
     """The model, or None if its files came from different commits because the branch moved meanwhile."""
     from huggingface_hub import hf_hub_download
 
+    from pyggml.formats.rehearsal import rehearsing
+
     folders: set[Path] = set()
 
     def get(names: list[str]) -> Path:
@@ -180,18 +182,23 @@ def _download(repo: str, revision: str, tag: str | None, need: Need, timeout: fl
             folders.add(folder)
         return folder
 
+    def get_weights(names: list[str]) -> Path:
+        with rehearsing(names[0]):
+            return get(names)
+
     available = _list_files(repo, revision, timeout)
     if tag or not all(set(either).intersection(available) for either in _ESSENTIAL[need]):
         if need == "model" and not tag and ADAPTER_FILES[0] in available:
             raise adapter_error(repo)
         first = choose_gguf(available, tag, repo)
-        found = (folder := get(split_names(first))) / first
+        found = (folder := get_weights(split_names(first))) / first
     else:
         found = folder = get(_small_files(available, need))
     if found == folder and need == "model" and len(folders) == 1:
         families.checkpoint_for(Settings.read(folder / "config.json"))  # refuse it now, before fetching gigabytes
-        get([SINGLE if SINGLE in available else INDEX])
-        get([path.name for path in weight_files(folder)])
+        if SINGLE not in available:
+            get([INDEX])
+        get_weights([SINGLE] if SINGLE in available else [path.name for path in weight_files(folder)])
     if len(folders) > 1:
         return None
     with contextlib.suppress(OSError):  # with a cache that we cannot write to, the next process asks again

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import gguf
@@ -105,6 +106,7 @@ class Hub(BaseHTTPRequestHandler):
         if parts[3] == "tree":
             listing = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in files]
             return self.answer(200, json.dumps(listing).encode(), {})
+        self.server.before_sending(parts[5])
         body, commit = files[parts[5]].read_bytes(), self.server.main if parts[4] == "main" else parts[4]
         self.answer(200, body, {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(parts[5].encode()).hexdigest()}"'})
 
@@ -139,6 +141,7 @@ def hub(tmp_path):
     """A mock hub. Its `open` runs in another process, because the client reads its address at import."""
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.requests, server.main = [], "a" * 40
+    server.before_sending = lambda name: None
     server.repos = {
         "quants": dict.fromkeys(["m-Q4_K_M.gguf", "m-Q8_0.gguf", "m-IQ4_XS.gguf", "mmproj-Q8_0.gguf"], GGUF),
         "lora": {path.name: path for path in (REFERENCE / "lora-llama").iterdir()},
@@ -166,6 +169,22 @@ def test_a_tag_fetches_only_its_file_and_later_needs_no_network(hub):
     hub.requests.clear()
     assert hub.open("o/quants:Q8_0") == ["m-Q8_0.gguf"]
     assert not hub.requests
+
+
+def test_kernels_compile_while_the_weights_download(hub, tmp_path):
+    def compiled():
+        return {path.name.partition("-")[0] for path in tmp_path.glob("kernels/*/pyggml_*")}
+
+    def slowly(name):
+        deadline = time.monotonic() + 300
+        while "pyggml_interpreter" not in compiled() and time.monotonic() < deadline:
+            time.sleep(0.1)
+
+    hub.before_sending = slowly
+    patient = dict.fromkeys(["HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"], "400")
+    assert hub.open("o/quants:Q8_0", PYGGML_CACHE=str(tmp_path / "kernels"), **patient) == ["m-Q8_0.gguf"]
+    assert compiled() >= {"pyggml_band_loops_Q8_0", "pyggml_single_loops_Q8_0", "pyggml_matmul", "pyggml_rope_False"}
+    assert any(name.startswith("pyggml_attend_many") for name in compiled())
 
 
 def test_a_checkpoint_fetches_only_what_it_needs_and_later_needs_no_network(hub):
