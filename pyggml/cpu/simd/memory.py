@@ -13,10 +13,11 @@ from pyggml.cpu.simd.target import IS_ARM, IS_X86, TARGET
 from pyggml.cpu.simd.vector import Element, Vec, as_vec, boolean, call, constant, i8, i32, i64, join, minimum, suffix
 
 CACHE_LINE = 64
-# Bytes by which `stream` prefetches ahead, into each cache. The hardware's own prefetch stops at every page.
-L2_LEAD, L1_LEAD = 4096, 512
 # Skylake's Xeons, the only ones with AVX-512 but no VNNI, stream 7% faster with one long lead into L1.
 _IN_TWO_STAGES = "avx512f" not in TARGET.features or "avx512vnni" in TARGET.features
+# Bytes by which `stream` prefetches ahead, into each cache. The hardware's own prefetch stops at every page.
+# On Zen 4, a shorter lead into L2 slows 4-bit weights by up to 8%, and a longer one slows 8-bit weights.
+L2_LEAD, L1_LEAD = 6144 if _IN_TWO_STAGES else 4096, 512
 
 
 def _pointer(address: int, to: ir.Type) -> ir.Value:
