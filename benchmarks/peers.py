@@ -53,10 +53,11 @@ class LlamaCpp:
 
 
 def ik_speeds(program, path, n_prompt, n_steps, n_threads, repack):
-    """Tokens a second for a prompt and for decoding, from ik_llama.cpp's llama-bench. NaN if it cannot run the file."""
-    flags = {"-m": path, "-p": n_prompt, "-n": n_steps, "-t": n_threads, "-rtr": int(repack), "-fa": 1, "-r": 1}
+    """Tokens a second for a prompt and for decoding after it, from ik_llama.cpp's llama-bench. NaN if that fails."""
+    tests = {"-p": n_prompt, "-n": 0, "-gp": f"{n_prompt},{n_steps}"}
+    flags = {"-m": path, **tests, "-t": n_threads, "-rtr": int(repack), "-fa": 1, "-r": 1}
     command = [program, "-o", "json", *(str(word) for pair in flags.items() for word in pair)]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:
         return [np.nan, np.nan]
-    return [next(row["avg_ts"] for row in json.loads(done.stdout) if row[field]) for field in ("n_prompt", "n_gen")]
+    return [row["avg_ts"] for row in json.loads(done.stdout)]
