@@ -53,7 +53,7 @@ def attention(
     queries = buffers.rotate_k(q).permute(0, 2, 1)  # [k_dim, n_tokens, n_head]
 
     if shared.flash and not shared.watches(weights_name):
-        heads = ops.flash_attn_ext(queries, keys, values, mask, scale, 0.0, softcap)
+        heads = ops.flash_attn_ext(queries, keys, values, mask, scale, 0.0, softcap, rounded=shared.rounded)
         heads = heads if sinks is None else ops.flash_attn_ext_add_sinks(heads, sinks)
     else:
         scores = ops.mul_mat(keys.cast(F32) if keys.type.is_quantized else keys, queries)  # [n_kv, n_tokens, n_head]

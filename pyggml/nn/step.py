@@ -43,9 +43,11 @@ class Pass:
         *,
         flash: bool,
         all_rows: bool = False,
+        rounded: bool = False,
     ) -> None:
         self.store, self.inputs = store, inputs
         self.hooks, self.traced, self.flash, self.all_rows = hooks, traced, flash, all_rows
+        self.rounded = rounded  # as in `flash_attn_ext`
         self.tensors: dict[str, Tensor] = {}
         self.views: dict[int, tuple[Tensor, Tensor]] = {}  # each layer's keys and values, the new ones included
         self.writes: list[Tensor] = []  # these run even if no logit depends on them

@@ -54,8 +54,17 @@ class Decoder:
     A sequence that grows past `n_trained` positions gives a warning, once.
     """
 
-    def __init__(self, network: Transformer, store: Store, *, n_threads: int, flash_attn: bool, n_trained: int) -> None:
-        self.network, self.store, self.n_trained = network, store, n_trained
+    def __init__(
+        self,
+        network: Transformer,
+        store: Store,
+        *,
+        n_threads: int,
+        flash_attn: bool,
+        n_trained: int,
+        rounded: bool = False,
+    ) -> None:
+        self.network, self.store, self.n_trained, self._rounded = network, store, n_trained, rounded
         self.n_ubatch, self.n_threads, self.flash_attn = store.size.n_ubatch, n_threads, flash_attn
         self.max_positions = network.max_positions or 2 * MAX_POSITION
         self.hooks: Mapping[str, Sequence[Hook]] = {}
@@ -212,7 +221,15 @@ class Decoder:
             hooks[name] = [*hooks.get(name, ()), self.interventions.hook(name, self.shapes[name])]
         outputs = (outputs if n_logits else Outputs(logits=False))._replace(traced=outputs.traced + intervened)
         inputs = self._inputs.views(n_tokens, n_logits, from_tokens, n_kv)
-        shared = Pass(self.store, inputs, hooks, outputs.traced, flash=self.flash_attn, all_rows=bool(intervened))
+        shared = Pass(
+            self.store,
+            inputs,
+            hooks,
+            outputs.traced,
+            flash=self.flash_attn,
+            all_rows=bool(intervened),
+            rounded=self._rounded,
+        )
         return PassGraph(self._run_network(shared), outputs, shared, self._arena)
 
     def _sample_graph(self, hooks: Mapping[str, Sequence[Hook]]) -> dict[str, Tensor]:

@@ -151,7 +151,11 @@ class Model:
             )
         network, flash_attn = self.network.for_context(size.n_ctx), bool(flash_attn)
         store = Store([block.layout for block in network.blocks], size, n_pad=n_pad, flash_attn=flash_attn)
-        decoder = Decoder(network, store, n_threads=n_threads, flash_attn=flash_attn, n_trained=self._n_trained)
+        # Quantized weights round activations to 8 bits, beside which attention in 16 bits loses nothing.
+        rounded = any(stored.type.is_quantized for stored in self._open()[0].tensors.values())
+        decoder = Decoder(
+            network, store, n_threads=n_threads, flash_attn=flash_attn, n_trained=self._n_trained, rounded=rounded
+        )
         context = Context(self, decoder)
         if hooks:
             context.set_hooks(hooks)

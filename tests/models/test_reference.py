@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import pyggml as gg
+from pyggml.cpu.simd import HAS_FAST_PAIRS
 from pyggml.formats import StoredTensor, open_model
 from tests.formats.files import MODELS, REFERENCE, write_gguf
 from tests.runtime.reference import assert_close, changed, expected, model, nmse
@@ -46,6 +47,15 @@ def test_quantizing_at_load_stays_near(name):
     tokens, logits = expected(name)
     errors = nmse(gg.load(REFERENCE / name, quantize="q8_0").context().decode(tokens, n_logits=None), logits)
     assert 1e-5 < np.median(errors) < 1e-2
+
+
+@pytest.mark.parametrize("quantize", [None, "q8_0"])
+@pytest.mark.parametrize("name", ["llama", "deepseek-v3"])
+def test_a_long_prompt_attends_in_16_bits_only_beside_quantized_weights(name, quantize):
+    loaded, tokens = gg.load(REFERENCE / name, quantize=quantize), np.tile(expected(name)[0], 7)
+    fused, plain = (loaded.context(flash_attn=flash).trace(tokens, "kqv_out-0")["kqv_out-0"] for flash in (True, False))
+    error = np.square(fused - plain).sum() / np.square(plain).sum()
+    assert 1e-10 < error < 1e-6 if quantize and HAS_FAST_PAIRS else error < 1e-10
 
 
 def test_an_old_deepseek_gguf_gets_the_cache_without_v(tmp_path):

@@ -63,9 +63,9 @@ def to_bf16(values: Vec) -> Vec:
     return select(values.equals(values), (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, bits >> 16 | 0x40).to(u16)
 
 
-def nearest(values: Vec) -> Vec:
-    """The nearest i32, the even one of two, for values under four million."""
-    return (values + _ROUNDER).view(i32) - _ROUNDER_BITS
+def nearest(values: Vec, factor: Vec | None = None) -> Vec:
+    """The nearest i32, the even one of two, for values or their products with a factor under four million."""
+    return (values + _ROUNDER if factor is None else fma(values, factor, _ROUNDER)).view(i32) - _ROUNDER_BITS
 
 
 def saturate(values: Vec, element: Element) -> Vec:

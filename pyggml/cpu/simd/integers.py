@@ -37,6 +37,9 @@ BIAS = 0x4B400000
 # activations add up to no more than this, in size. Elsewhere it is 0, for no limit.
 LARGEST_PAIR = 32767 // 255 if _IN_PAIRS else 0
 
+# Whether `dot_pairs` beats two `fma`s. Without VNNI it takes an addition too, for which AVX-512 has no port to spare.
+HAS_FAST_PAIRS = _IS_AVX and not (_IN_PAIRS and LANES == 16)
+
 # So many tokens give `dot` enough independent sums to hide its latency, and share the weights that it has to reload.
 TOKENS_AT_ONCE = 4 if _IS_AVX or _IS_NEON else 2
 
@@ -123,6 +126,14 @@ def dot_quads(sums: Vec, weights: Vec, activations: Vec) -> Vec:
     for products in ((w & 0xFF).to(i32) * (x << 8 >> 8).to(i32), (w >> 8 & 0xFF).to(i32) * (x >> 8).to(i32)):
         sums += products[0::2] + products[1::2]
     return sums
+
+
+def dot_pairs(first: Vec, second: Vec, sums: Vec) -> Vec:
+    """Like `fma`, where each i32 of the factors is two i16, and both products are added. Needs `HAS_FAST_PAIRS`."""
+    pairs = first.view(i16), splat(second, first.lanes).view(i16)
+    if _IN_PAIRS:
+        return pinned(sums + _instruction(_avx("pmadd.wd", "pmaddw.d"), i32, *pairs))
+    return _instruction(f"llvm.x86.avx512.vpdpwssd.{32 * LANES}", i32, sums, *pairs)
 
 
 def _zipped(first: Vec, second: Vec) -> Vec:

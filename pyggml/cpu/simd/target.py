@@ -76,7 +76,8 @@ def _chosen() -> Target:
 TARGET = _chosen()
 LANES, REGISTERS = TARGET.lanes, TARGET.registers
 HAS_FMA = IS_ARM or "fma" in TARGET.features
-FEATURES = ",".join(f"+{feature}" for feature in TARGET.features)
+_TUNING = ("fast-dpwssd",) if IS_X86 else ()  # or LLVM splits that instruction in two, to shorten a chain of sums
+FEATURES = ",".join(f"+{feature}" for feature in (*TARGET.features, *_TUNING))
 
 
 def target_machine() -> llvm.TargetMachine:

@@ -44,6 +44,7 @@ class Scoring(NamedTuple):
     scale: float
     max_bias: float
     softcap: float = 0.0
+    rounded: bool = False
 
 
 def rope(a: Tensor, b: Tensor, n_dims: int | None = None, mode: int = ROPE_TYPE_NORMAL) -> Tensor:
@@ -195,13 +196,16 @@ def flash_attn_ext(
     scale: float | None = None,
     max_bias: float = 0.0,
     logit_softcap: float = 0.0,
+    *,
+    rounded: bool = False,
 ) -> Tensor:
     """`softmax(q k * scale + mask) v`, without storing the weights.
 
     `q` `[d, n_tokens, n_head]`, `k` `[d, n_kv, n_head_kv]`, `v` `[dv, n_kv, n_head_kv]` and `mask` `[n_kv, n_tokens]`
     give F32 `[dv, n_head, n_tokens]`. `scale` defaults to `d ** -0.5`. A `logit_softcap` c turns the scaled scores
     into `c * tanh(x / c)`. `max_bias` is as in `soft_max_ext`. A cell whose mask is -inf has no effect, whatever it
-    holds, and a token that sees nothing gives zeros.
+    holds, and a token that sees nothing gives zeros. `rounded` allows products of 16-bit integers, which are about as
+    exact as F16 for queries up to 1e17, and on x86 make long prompts faster.
     """
     op = "flash_attn_ext"
     check_types(op, FLOATS, q)
@@ -211,7 +215,7 @@ def flash_attn_ext(
         raise mismatch(op, f"{problem}, where n_head_kv divides n_head", q, k, v)
     masks = _mask(op, mask, k.ne[1], q, max_bias)
     scale = q.ne[0] ** -0.5 if scale is None else scale
-    scoring = Scoring(bool(masks), float(scale), float(max_bias), float(logit_softcap))
+    scoring = Scoring(bool(masks), float(scale), float(max_bias), float(logit_softcap), bool(rounded))
     return raw_tensor(F32, (v.ne[0], q.ne[2], q.ne[1], q.ne[3]), op, (q, k, v, *masks), scoring)
 
 

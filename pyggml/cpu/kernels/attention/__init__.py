@@ -17,6 +17,7 @@ from pyggml.cpu.kernels.attention.visible import Banding, visible
 from pyggml.cpu.kernels.copies import alias, dense
 from pyggml.cpu.kernels.rows import bias_of
 from pyggml.cpu.plan import Plan
+from pyggml.cpu.simd import HAS_FAST_PAIRS
 from pyggml.graph.ops.attention import Scoring
 from pyggml.graph.tensor import Tensor, raw_tensor
 from pyggml.graph.types import F32
@@ -24,6 +25,7 @@ from pyggml.graph.types import F32
 CACHED_QUERIES = 384 << 10  # bytes of a crew's queries and results, which stay in the L2 cache
 LONG_PART = 512  # cells: merging parts of that length costs next to nothing
 SHORT_PART = 32
+WORTH_ROUNDING = 512  # cells: with fewer, the gain is not worth compiling a larger kernel
 
 
 class Method(NamedTuple):
@@ -94,7 +96,8 @@ def _lower(plan: Plan, node: Tensor) -> None:
             *operands, lists.cells, lists.biases, band, band + block, crew, q.ne[2] if heads_differ else n_head_parts
         )
         if block:
-            many_queries.attend(plan, step, block, nanoseconds)
+            pays = HAS_FAST_PAIRS and block == WIDE and band >= WIDE and k.ne[1] >= WORTH_ROUNDING
+            many_queries.attend(plan, step, block, nanoseconds, rounds=scoring.rounded and pays)
         else:
             few_queries.attend(plan, step, nanoseconds)
     if ne[2] > 1:
