@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 from pyggml import ModelError, ShapeError
+from pyggml.cpu.simd import FOLLOWS_LOADS
 from pyggml.formats import open_model
 from pyggml.formats.locate import locate_adapter
 from tests.formats.files import REFERENCE, checkpoint_copy, write_gguf
@@ -183,7 +184,8 @@ def test_kernels_compile_while_the_weights_download(hub, tmp_path):
     hub.before_sending = slowly
     patient = dict.fromkeys(["HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"], "400")
     assert hub.open("o/quants:Q8_0", PYGGML_CACHE=str(tmp_path / "kernels"), **patient) == ["m-Q8_0.gguf"]
-    assert compiled() >= {"pyggml_band_loops_Q8_0", "pyggml_single_loops_Q8_0", "pyggml_matmul", "pyggml_rope_False"}
+    single = f"pyggml_single_loops_Q8_0_{FOLLOWS_LOADS}"
+    assert compiled() >= {"pyggml_band_loops_Q8_0", single, "pyggml_matmul", "pyggml_rope_False"}
     assert any(name.startswith("pyggml_attend_many") for name in compiled())
 
 

@@ -16,15 +16,19 @@ from pyggml.cpu.kernels.panels import PANEL, SUM_BYTES
 from pyggml.cpu.simd import (
     BIAS,
     CACHE_LINE,
+    FOLLOWS_LOADS,
     HAS_FMA,
     TOKENS_AT_ONCE,
+    Element,
     Vec,
     by_cases,
     dot,
     f32,
     fma,
     inline,
+    join,
     load,
+    load_in_order,
     peek,
     prefetch,
     store,
@@ -118,21 +122,41 @@ def plus_block(type: Type, sums: Vec, block: Block, index: int, token: int) -> V
     return sums
 
 
-@inline
-def plus_packed(type: Type, sums: Vec, panel: int, index: int, token: int) -> Vec:
-    return plus_block(type, sums, Block(panel + index * PANEL * type.type_size, PANEL), index, token)
+class BlockInOrder(Block):
+    """Loads each unit once and in memory's order, even before it is needed: any step back stops the CPU's prefetch."""
+
+    def __init__(self, type: Type, address: int) -> None:
+        super().__init__(address, PANEL)
+        self._sizes, self._end = iter(FORMATS[type].units), 0
+        self._units: dict[int, Vec] = {}  # by their offsets
+
+    def fetch_upcoming(self) -> None:
+        """`load_in_order` has done all that helps."""
+
+    def read(self, offset: int, element: Element, count: int) -> Vec:
+        end = offset + count * element.bits // 8
+        while self._end < end:
+            size = next(self._sizes)
+            self._units[self._end] = load_in_order(self.address + self._end * PANEL, size * PANEL)
+            self._end += size
+        return join([unit for start, unit in self._units.items() if offset <= start < end]).view(element)
 
 
 @kernel
-def single_loops(type: Type) -> Body:
+def single_loops(type: Type, in_order: bool) -> Body:
     """For one token unpacking is half of the work, so this takes whole blocks, in which shifts are constants."""
     block_size = type.block_size
+
+    @inline
+    def plus_packed(sums: Vec, panel: int, index: int, token: int) -> Vec:
+        address = panel + index * PANEL * type.type_size
+        return plus_block(type, sums, BlockInOrder(type, address) if in_order else Block(address, PANEL), index, token)
 
     def run(panel: int, length: int, tokens: int, n_tokens: int, out: int) -> None:
         for token in range(n_tokens):
             sums, x = sums_at(out + token * SUM_BYTES), peek(tokens + 8 * token)
             for index in range(length // block_size):
-                sums = plus_packed(type, sums, panel, index, x)
+                sums = plus_packed(sums, panel, index, x)
             store(out + token * SUM_BYTES, sums)
 
     return run
@@ -140,4 +164,7 @@ def single_loops(type: Type) -> Body:
 
 def quantized_loops(type: Type, several: bool) -> int:
     """A kernel that adds to `sums` the products of `length` columns of a panel with the tokens that are listed."""
-    return band_loops(type) if several or not FORMATS[type].unrolled else single_loops(type)
+    if several or not FORMATS[type].unrolled:
+        return band_loops(type)
+    is_quickly_unpacked = 8 * type.type_size >= 4 * type.block_size  # at least four bits a weight
+    return single_loops(type, FOLLOWS_LOADS and is_quickly_unpacked)

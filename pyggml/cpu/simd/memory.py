@@ -9,15 +9,31 @@ from typing import Any
 from llvmlite import ir
 
 from pyggml.cpu.simd.staging import builder, inline
-from pyggml.cpu.simd.target import IS_ARM, IS_X86, TARGET
-from pyggml.cpu.simd.vector import Element, Vec, as_vec, boolean, call, constant, i8, i32, i64, join, minimum, suffix
+from pyggml.cpu.simd.target import IS_AMD, IS_ARM, IS_X86, TARGET
+from pyggml.cpu.simd.vector import (
+    Element,
+    Vec,
+    as_vec,
+    boolean,
+    call,
+    constant,
+    i8,
+    i32,
+    i64,
+    join,
+    minimum,
+    suffix,
+    u8,
+)
 
-CACHE_LINE = 64
+CACHE_LINE, _PAGE = 64, 4096
 # Skylake's Xeons, the only ones with AVX-512 but no VNNI, stream 7% faster with one long lead into L1.
 _IN_TWO_STAGES = "avx512f" not in TARGET.features or "avx512vnni" in TARGET.features
 # Bytes by which `stream` prefetches ahead, into each cache. The hardware's own prefetch stops at every page.
 # On Zen 4, a shorter lead into L2 slows 4-bit weights by up to 8%, and a longer one slows 8-bit weights.
 L2_LEAD, L1_LEAD = 6144 if _IN_TWO_STAGES else 4096, 512
+# Zen 4 follows `load_in_order` by itself, 1.3 times as fast as `stream`, as long as little is computed in between.
+FOLLOWS_LOADS = IS_AMD and "avx512vnni" in TARGET.features
 
 
 def _pointer(address: int, to: ir.Type) -> ir.Value:
@@ -120,6 +136,17 @@ def stream(address: int, element: Element, lanes: int, upcoming: Iterator[int]) 
     for line in range(lanes // per_line):
         pieces.append(load(address + line * CACHE_LINE, element, per_line))
         fetch_ahead(itertools.islice(upcoming, 1))
+    return join(pieces)
+
+
+def load_in_order(address: int, size: int) -> Vec:
+    """So many bytes, a cache line at a time, after every earlier access to memory and before every later one."""
+    pieces = []
+    if size > CACHE_LINE:  # this leads the hardware into the next page; asking for every line would hold it back
+        prefetch_far(address + _PAGE)
+    for line in range(0, size, CACHE_LINE):
+        pieces.append(load(address + line, u8, min(size, CACHE_LINE)))
+        _stay_in_order()
     return join(pieces)
 
 

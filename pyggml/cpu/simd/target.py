@@ -27,6 +27,7 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 TRIPLE: str = llvm.get_process_triple()
 IS_X86 = TRIPLE.startswith("x86_64")
 IS_ARM = TRIPLE.startswith(("aarch64", "arm64"))
+IS_AMD = IS_X86 and bool(llvm.get_host_cpu_features().get("sse4a"))  # only its CPUs have that
 
 TARGETS = (  # best first
     Target("avx512-vnni", (*_AVX512, "avx512vnni"), 16, 32),

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import pyggml as gg
+from pyggml.cpu.kernels import strips
+from pyggml.cpu.kernels.formats import FORMATS
 from tests.cpu.op_table import Input, dequantize, exact_beside, on_eight_bits
 
 
@@ -78,6 +80,16 @@ def test_a_tokens_result_does_not_depend_on_the_batch_or_on_repacking(type):
     for n_tokens in (1, 2, 3, 5, 9, 129):
         np.testing.assert_array_equal(product(weights, x[-n_tokens:]), together[-n_tokens:])
         np.testing.assert_array_equal(product(in_place, x[-n_tokens:]), together[-n_tokens:])
+
+
+@pytest.mark.parametrize("type", [type for type, format in FORMATS.items() if format.unrolled], ids=str)
+def test_one_token_gets_the_same_on_cpus_that_prefetch_differently(type, monkeypatch):
+    x = exact_beside(type)(np.random.default_rng(1), (1, 1, 1, 512))[0, 0]
+    weights, values = weights_of(type, 512, 45)
+    here = product(weights, x)
+    monkeypatch.setattr(strips, "FOLLOWS_LOADS", not strips.FOLLOWS_LOADS)
+    np.testing.assert_array_equal(product(weights, x), here)
+    np.testing.assert_allclose(here, x @ values.T, atol=1e-5 * abs(here).max())
 
 
 @pytest.mark.parametrize("type", [gg.F16, gg.Q4_K])
