@@ -9,7 +9,7 @@ from typing import Any
 from llvmlite import ir
 
 from pyggml.cpu.simd.staging import builder, inline
-from pyggml.cpu.simd.target import IS_AMD, IS_ARM, IS_X86, TARGET
+from pyggml.cpu.simd.target import IS_ARM, IS_X86, TARGET, host_features, is_zen_4
 from pyggml.cpu.simd.vector import (
     Element,
     Vec,
@@ -33,7 +33,8 @@ _IN_TWO_STAGES = "avx512f" not in TARGET.features or "avx512vnni" in TARGET.feat
 # On Zen 4, a shorter lead into L2 slows 4-bit weights by up to 8%, and a longer one slows 8-bit weights.
 L2_LEAD, L1_LEAD = 6144 if _IN_TWO_STAGES else 4096, 512
 # Zen 4 follows `load_in_order` by itself, 1.3 times as fast as `stream`, as long as little is computed in between.
-FOLLOWS_LOADS = IS_AMD and "avx512vnni" in TARGET.features
+# Zen 5 does not, and would lose a fifth.
+FOLLOWS_LOADS = is_zen_4(host_features()) and "avx512vnni" in TARGET.features
 
 
 def _pointer(address: int, to: ir.Type) -> ir.Value:

@@ -27,7 +27,6 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 TRIPLE: str = llvm.get_process_triple()
 IS_X86 = TRIPLE.startswith("x86_64")
 IS_ARM = TRIPLE.startswith(("aarch64", "arm64"))
-IS_AMD = IS_X86 and bool(llvm.get_host_cpu_features().get("sse4a"))  # only its CPUs have that
 
 TARGETS = (  # best first
     Target("avx512-vnni", (*_AVX512, "avx512vnni"), 16, 32),
@@ -60,10 +59,21 @@ def _sysctl(feature: str) -> bool:
     return bool(value.value)
 
 
+def host_features() -> set[str]:
+    """What this CPU states, by LLVM's names."""
+    features = llvm.get_host_cpu_features() if IS_X86 else _arm_features() if IS_ARM else {}
+    return {name for name, is_there in features.items() if is_there}
+
+
 def host_targets() -> list[Target]:
     """The targets that this CPU can run, best first."""
-    features = llvm.get_host_cpu_features() if IS_X86 else _arm_features() if IS_ARM else {}
-    return [target for target in TARGETS if all(features.get(feature) for feature in target.features)]
+    features = host_features()
+    return [target for target in TARGETS if features.issuperset(target.features)]
+
+
+def is_zen_4(features: set[str]) -> bool:
+    """Only AMD has SSE4a. Zen 4 added AVX-512, and Zen 5 added AVX-VNNI."""
+    return {"sse4a", "avx512f"} <= features and "avxvnni" not in features
 
 
 def _chosen() -> Target:

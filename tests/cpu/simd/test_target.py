@@ -37,6 +37,16 @@ def test_macos_states_arms_features(monkeypatch, features, name):
     assert best_on_arm(monkeypatch, "darwin", sysctlbyname=sysctlbyname) == name
 
 
+def test_zen_4_is_told_from_its_neighbours_by_its_features():
+    cpus = {
+        "Zen 3": {"sse4a", "avx2"},
+        "Zen 4": {"sse4a", "avx2", "avx512f", "avx512vnni"},
+        "Zen 5": {"sse4a", "avx2", "avx512f", "avx512vnni", "avxvnni"},
+        "Ice Lake": {"avx2", "avx512f", "avx512vnni"},
+    }
+    assert [name for name, features in cpus.items() if target.is_zen_4(features)] == ["Zen 4"]
+
+
 def python_for(name, *arguments):
     """A process of its own, since the target is chosen on import."""
     options = {"env": os.environ | {"PYGGML_ISA": name}, "cwd": Path(__file__).parents[3]}
