@@ -7,7 +7,7 @@ from pyggml.cpu.kernels.formats import FORMATS
 from pyggml.cpu.kernels.formats.block import Block
 from pyggml.cpu.kernels.panels import PANEL, QUAD, transposed
 from pyggml.cpu.kernels.strips import plus_block, sums_at
-from pyggml.cpu.simd import Element, Vec, inline, join, prefetch_far, store
+from pyggml.cpu.simd import Element, Vec, fetch_here, inline, join, store
 from pyggml.graph.types import Type
 
 
@@ -22,8 +22,7 @@ class RowsOfBlocks(Block):
         self._quads: dict[int, list[Vec]] = {}
 
     def fetch_upcoming(self) -> None:
-        for line in self.upcoming:
-            prefetch_far(line)
+        fetch_here(self.upcoming)
 
     def read(self, offset: int, element: Element, count: int) -> Vec:
         if count == 1:
@@ -35,7 +34,7 @@ class RowsOfBlocks(Block):
         start = self._words_end + (offset - self._words_end) // QUAD * QUAD
         start = min(start, self._size - QUAD) if start >= 0 else min(offset, self._words_end % 4)
         if start not in self._quads:
-            self._quads[start] = transposed(self._source + start, self._stride)
+            self._quads[start] = transposed(self._source + start, self._stride, self.upcoming)
         word, byte = divmod(offset - start, 4)
         return self._quads[start][word] >> 8 * byte
 

@@ -7,6 +7,8 @@ unit of a block (a scale, or four bytes of quants) is followed by the same unit 
 from __future__ import annotations
 
 import functools
+import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +24,7 @@ from pyggml.cpu.simd import (
     Element,
     Vec,
     call_address,
+    fetch_here,
     helper,
     inline,
     join,
@@ -76,17 +79,24 @@ def _interleaved(first: Vec, second: Vec, width: int) -> list[Vec]:
     return [both[[four + half + lane for four in range(0, n, 4) for lane in pattern]] for half in (0, 2)]
 
 
-def _transposed(rows: list[int]) -> list[Vec]:
+def _quads(rows: list[int], upcoming: Iterator[int]) -> Vec:
+    register = join([load(row, u32, 4) for row in rows])
+    fetch_here(itertools.islice(upcoming, 1))
+    return register
+
+
+def _transposed(rows: list[int], upcoming: Iterator[int]) -> list[Vec]:
     """The four words at each of `LANES` addresses, as four vectors."""
-    a, b, c, d = (join([load(row, u32, 4) for row in rows[start::4]]) for start in range(4))
+    a, b, c, d = (_quads(rows[start::4], upcoming) for start in range(4))
     pairs = zip(_interleaved(a, b, 1), _interleaved(c, d, 1), strict=True)
     return [word for first, second in pairs for word in _interleaved(first, second, 2)]
 
 
-def transposed(source: int, stride: int) -> list[Vec]:
-    """The next four words of each of a panel's rows, as four vectors."""
+def transposed(source: int, stride: int, upcoming: Iterator[int]) -> list[Vec]:
+    """The next four words of each of a panel's rows, as four vectors. Between loads it fetches `upcoming` lines."""
     rows = _rows_from(source, stride)
-    return [join(pair) for pair in zip(_transposed(rows[:LANES]), _transposed(rows[LANES:]), strict=True)]
+    halves = _transposed(rows[:LANES], upcoming), _transposed(rows[LANES:], upcoming)
+    return [join(pair) for pair in zip(*halves, strict=True)]
 
 
 def _rows_from(source: int, stride: int) -> list[int]:
@@ -116,8 +126,9 @@ def panel_packer(halves: bool) -> Body:
     unit, unit_size = (u16, 2) if halves else (u32, 4)
 
     @inline
-    def move_quad(source: int, stride: int, to: int) -> None:
-        for n, word in enumerate(transposed(source, stride)):
+    def move_quad(source: int, stride: int, to: int, upcoming: int) -> None:
+        lines = (upcoming + line for line in range(CACHE_LINE, QUAD * PANEL, CACHE_LINE))
+        for n, word in enumerate(transposed(source, stride, lines)):
             store(to + n * 4 * PANEL, join([word.view(u16)[0::2], word.view(u16)[1::2]]) if halves else word)
 
     def run(source: int, stride: int, n_rows: int, moves: int, n_moves: int, panel: int) -> None:
@@ -126,9 +137,7 @@ def panel_packer(halves: bool) -> Body:
             start, to, upcoming = source + offset, panel + offset * PANEL, source + (stride + offset) * PANEL
             prefetch_far(upcoming)
             if size == QUAD and n_rows >= PANEL:
-                for line in range(CACHE_LINE, QUAD * PANEL, CACHE_LINE):
-                    prefetch_far(upcoming + line)
-                move_quad(start, stride, to)
+                move_quad(start, stride, to, upcoming)
             elif size == 2 and n_rows >= PANEL:
                 move_unit(start, stride, to, u16)
             elif size == 1 and n_rows >= PANEL:

@@ -151,6 +151,13 @@ def load_in_order(address: int, size: int) -> Vec:
     return join(pieces)
 
 
+def fetch_here(lines: Iterable[int]) -> None:
+    """`prefetch_far` at this point of the code. Left alone, LLVM gathers all those of a loop in one burst."""
+    for line in lines:
+        prefetch_far(line)
+        _stay_in_order()
+
+
 def fetch_ahead(places: Iterable[int]) -> None:
     """Prefetches what a stream of memory will need some time after each of the places."""
     for place in places:
