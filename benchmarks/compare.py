@@ -139,12 +139,12 @@ def draw(results, path, n_prompt):
     names, titles = list(map(str, results)), (f"{n_prompt}-token prompt", "decoding")
     for column, (axis, title) in enumerate(zip(axes, titles, strict=True)):
         _, ours, over_ik, of_limit = np.array(list(results.values()))[:, :, column].T
-        axis.barh(names, ours / of_limit, color="#e2e2e2", label="limit: int8 peak, plain read")
+        axis.barh(names, ours / of_limit, color="#e2e2e2", label="int8 peak or plain read (cut at the edge)")
         axis.bar_label(axis.barh(names, ours, color="#3b75af", label="pyggml"), fmt="%.1f", padding=3)
         if not np.isnan(over_ik).all():
             axis.plot(ours / over_ik, names, "D", color="#ef8636", markersize=5, label="ik_llama.cpp")
         axis.axvline(1, color="black", linewidth=1, label="llama.cpp")
-        axis.set(title=title, xlabel="times llama.cpp's speed", xmargin=0.08)
+        axis.set(title=title, xlabel="times llama.cpp's speed", xlim=(0, 1.25 * ours.max()))
         axis.spines[["top", "right"]].set_visible(False)
     axes[0].invert_yaxis()
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
