@@ -54,7 +54,7 @@ def python_for(name, *arguments):
 
 
 @pytest.mark.parametrize("base", ["avx512", "avx2"])
-def test_the_vnni_loops_run_with_that_one_instruction_emulated(base):
+def test_the_vnni_loops_run_with_their_instructions_emulated(base):
     runnable = [candidate.name for candidate in target.host_targets()]
     if base not in runnable or f"{base}-vnni" in runnable:
         pytest.skip(f"this CPU lacks {base}, or needs no emulation")

@@ -27,7 +27,7 @@ from pyggml.cpu.simd import (
     u16,
     u32,
 )
-from pyggml.graph.types import Type
+from pyggml.graph.types import F32, Type
 
 TILE = 64  # cells, at most
 
@@ -45,6 +45,12 @@ def in_tile(tile: int, row: int, index: int) -> int:
     return tile + index // WIDTH * CHUNK + row * PIECE + index % WIDTH * 4
 
 
+@inline
+def piece_of(tile: int, row: int, index: int) -> Vec:
+    """The `WIDTH` floats from that index on."""
+    return read(F32, in_tile(tile, row, index), 0)
+
+
 @helper
 def convert_row(type: Type, row: int, length: int, to: int) -> None:
     """Into its place in a tile, filled up with zeros."""
@@ -58,13 +64,8 @@ def is_finite(tile: int, length: int, count: int) -> bool:
     zeros = filled(0.0)
     for i in range(0, length, WIDTH):
         for cell in range(count):
-            zeros = fma(_piece(tile, cell, i), 0.0, zeros)
+            zeros = fma(piece_of(tile, cell, i), 0.0, zeros)
     return bool(total(zeros) == 0)
-
-
-@inline
-def _piece(tile: int, row: int, index: int) -> Vec:
-    return load(in_tile(tile, row, index), f32, WIDTH)
 
 
 @inline
@@ -91,7 +92,7 @@ def key_unit(tile: int, length: int) -> Vec:
     for cell in range(TILE):
         squares = filled(0.0)
         for i in range(0, length, WIDTH):
-            squares = fma(_piece(tile, cell, i), _piece(tile, cell, i), squares)
+            squares = fma(piece_of(tile, cell, i), piece_of(tile, cell, i), squares)
         bounds = _larger(bounds, squares)
     return _unit(sqrt(total(bounds)), _LENGTH)
 
@@ -102,7 +103,7 @@ def value_unit(tile: int, length: int) -> Vec:
     sizes = filled(0.0)
     for i in range(0, length, WIDTH):
         for cell in range(TILE):
-            sizes = _larger(sizes, _piece(tile, cell, i))
+            sizes = _larger(sizes, piece_of(tile, cell, i))
     return _unit(_top_of(sizes), _TOP_VALUE)
 
 
@@ -122,7 +123,7 @@ def round_keys(tile: int, length: int, unit: Vec) -> None:
     inverse = 1.0 / unit
     for i in range(0, length, WIDTH):
         for cell in range(TILE):
-            store(in_tile(tile, cell, i // 2), _neighbours_paired(_piece(tile, cell, i), inverse))
+            store(in_tile(tile, cell, i // 2), _neighbours_paired(piece_of(tile, cell, i), inverse))
 
 
 @helper
@@ -131,7 +132,7 @@ def round_values(tile: int, length: int, unit: Vec, to: int) -> None:
     inverse = 1.0 / unit
     for i in range(0, length, WIDTH):
         for row in range(TILE // 2):
-            store(in_tile(to, row, i), _paired(_piece(tile, 2 * row, i), _piece(tile, 2 * row + 1, i), inverse))
+            store(in_tile(to, row, i), _paired(piece_of(tile, 2 * row, i), piece_of(tile, 2 * row + 1, i), inverse))
 
 
 @inline

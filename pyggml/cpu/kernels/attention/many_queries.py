@@ -20,6 +20,7 @@ from pyggml.cpu.kernels.attention.cell_tiles import (
     in_tile,
     is_finite,
     key_unit,
+    piece_of,
     round_columns,
     round_keys,
     round_values,
@@ -28,7 +29,7 @@ from pyggml.cpu.kernels.attention.cell_tiles import (
 from pyggml.cpu.kernels.attention.parts import Attention, Cursor, Rows, close_part, in_a_row, rows_of
 from pyggml.cpu.kernels.attention.visible import CELLS, ELSEWHERE, cell_at, cell_count, plain_count
 from pyggml.cpu.kernels.rows import LOWEST, masked
-from pyggml.cpu.kernels.values import WIDTH, read, write
+from pyggml.cpu.kernels.values import WIDTH, write
 from pyggml.cpu.plan import Plan
 from pyggml.cpu.simd import (
     CACHE_LINE,
@@ -83,7 +84,7 @@ class Block(NamedTuple):
     slopes: int
     queries: int  # d columns
     results: int  # dv columns
-    units: int  # only where tiles are rounded: those of the next
+    units: int  # of the rounded queries; a kernel that does not round uses neither
     rounded_queries: int  # d / 2 columns
 
 
@@ -286,9 +287,7 @@ def attend_many(k_type: Type, v_type: Type, block: int, v_in_k: bool, rounds: bo
             )
             factor = close_part(a, head, query, t.part, peak, weight)
             for i in range(0, t.dv, WIDTH):
-                write(
-                    F32, at(a.parts, head, query, t.part), i, read(F32, in_tile(t.keys, lane, i), 0) * factor, a.v.ne[0]
-                )
+                write(F32, at(a.parts, head, query, t.part), i, piece_of(t.keys, lane, i) * factor, a.v.ne[0])
 
     def run(address: int, task: int, n_tasks: int, scratch: int) -> None:
         a = arguments(address, Attention)
