@@ -20,7 +20,7 @@ from pyggml.kv.layouts import CacheLayout, SharedLayout, StateLayout
 from pyggml.nn.attention import attention, split_heads
 from pyggml.nn.bidirectional import Bidirectional, Texts
 from pyggml.nn.block import Block
-from pyggml.nn.experts import Experts
+from pyggml.nn.experts import Experts, Mixture
 from pyggml.nn.layers import MLP, FeedForward, LayerNorm, Linear, RMSNorm, apply, softcap
 from pyggml.nn.recurrent import causal_conv, delta_rule
 from pyggml.nn.rope import Rope
@@ -65,6 +65,7 @@ __all__ = [
     "LayerNorm",
     "Layout",
     "Linear",
+    "Mixture",
     "ModelFiles",
     "Order",
     "PatchAttention",

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pyggml.graph import ops
 from pyggml.graph.ops.rows import mix_rows
 from pyggml.graph.tensor import Tensor
-from pyggml.nn.layers import Linear, tap
+from pyggml.nn.layers import FeedForward, Linear, tap
 from pyggml.nn.step import Step
 from pyggml.nn.weights import Weights
 
@@ -21,6 +21,7 @@ class Experts:
     """`[n_embd, n]` to the same, by the router `ffn_gate_inp`, the `ffn_*_exps` weights and the `expert_*` settings.
 
     `glu(gate, up)` is the activation. With `normalize`, a token's shares sum to 1, unless the file says otherwise.
+    So too, `sigmoid` scores each expert by itself, in place of a softmax over all.
     """
 
     def __init__(
@@ -30,6 +31,7 @@ class Experts:
         n_hidden: int,
         *,
         normalize: bool = False,
+        sigmoid: bool = False,
         glu: Callable[[Tensor, Tensor], Tensor] = ops.swiglu_split,
     ) -> None:
         self.index = weights.index
@@ -38,7 +40,7 @@ class Experts:
         self.n_used = weights.size("expert_used_count")
         self.n_groups = weights.setting("expert_group_count", int, 1) or 1
         self.n_groups_used = weights.size("expert_group_used_count") if self.n_groups > 1 else 1
-        self.gating = weights.setting("expert_gating_func", int, _SOFTMAX) or _SOFTMAX
+        self.gating = weights.setting("expert_gating_func", int, 0) or (_SIGMOID if sigmoid else _SOFTMAX)
         self.normalize = weights.setting("expert_weights_norm", bool, normalize)
         self.scale = weights.setting("expert_weights_scale", float, 1.0) or 1.0
         if self.gating not in (_SOFTMAX, _SIGMOID):
@@ -117,6 +119,20 @@ class Experts:
             excluded = ops.scale_bias(groups, 0, -math.inf)
             scores = ops.set_rows(excluded, ops.get_rows(groups, kept), kept).reshape(self.n_expert, n_tokens)
         return ops.top_k(scores, self.n_used)
+
+
+class Mixture:
+    """`Experts`, plus the feed-forward layer `ffn_*_shexp` that all tokens pass, as wide as `expert_shared_count`."""
+
+    def __init__(self, weights: Weights, n_embd: int, *, sigmoid: bool = False) -> None:
+        n_hidden = weights.size("expert_feed_forward_length")
+        n_shared = weights.setting("expert_shared_count", int, 0)
+        self.experts = Experts(weights, n_embd, n_hidden, sigmoid=sigmoid)
+        self.shared = FeedForward(weights, n_embd, n_hidden * n_shared, suffix="_shexp") if n_shared else None
+
+    def __call__(self, x: Tensor, step: Step | None = None) -> Tensor:
+        y = self.experts(x, step)
+        return y + self.shared(x, step) if self.shared else y
 
 
 def _pick(values: Tensor, indices: Tensor) -> Tensor:
