@@ -91,6 +91,14 @@ def qwen35_08b():
     return "qwen35", keys | {f"ssm.{key}": value for key, value in ssm.items()}, layers
 
 
+def with_next_block(architecture, keys, layers):
+    """The same model with a draft head: one more block like its last."""
+    width = keys["embedding_length"]
+    norms = {f"nextn.{name}": (width,) for name in ("enorm", "hnorm", "shared_head_norm")}
+    head = layers[-1] | norms | {"nextn.eh_proj": (width, 2 * width)}
+    return architecture, keys | {"nextn_predict_layers": 1}, [*layers, head]
+
+
 def with_experts(width, hidden, n_head, n_head_kv, head_dim, n_experts, n_used):
     """The settings and a layer of a model whose every layer is a mixture of experts."""
     _, keys, (layer,) = llama(1, 16000, width, hidden, n_head, n_head_kv, head_dim)
@@ -117,6 +125,7 @@ SHAPES = {
     "gemma3-1b": gemma3_1b(),
     "mla-4layer": mla_4layer(),
     "qwen3.5-0.8b": qwen35_08b(),
+    "qwen3.5-0.8b-mtp": with_next_block(*qwen35_08b()),
     "qwen3-moe-3layer": qwen3_moe_3layer(),  # of Qwen3-30B-A3B
     "gpt-oss-2layer": gpt_oss_2layer(),  # of gpt-oss-20b
 }
