@@ -18,17 +18,7 @@ class Block(nn.Block):
     def __init__(self, weights: nn.Weights, index: int, attention: nn.SelfAttention) -> None:
         n_embd = weights.size("embedding_length")
         ffn = nn.FeedForward(weights, n_embd, weights.size("feed_forward_length"), activation=gg.gelu)
-        super().__init__(weights, index, attention, ffn)
-        self.post_attention_norm = nn.RMSNorm(weights, "post_attention_norm", n_embd)
-        self.post_ffw_norm = nn.RMSNorm(weights, "post_ffw_norm", n_embd)
-
-    def attend(self, x: Tensor, step: nn.Step) -> Tensor:
-        y = super().attend(x, step)
-        return step.tap("attn_post_norm", self.post_attention_norm(y), self.index)
-
-    def feed_forward(self, x: Tensor, step: nn.Step) -> Tensor:
-        y = super().feed_forward(x, step)
-        return step.tap("ffn_post_norm", self.post_ffw_norm(y), self.index)
+        super().__init__(weights, index, attention, ffn, post_norms=True)
 
 
 class Gemma2(nn.Transformer):

@@ -8,7 +8,6 @@ import math
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import pyggml as gg
 from pyggml import Tensor, nn
 
@@ -240,15 +239,6 @@ class Checkpoint(nn.Checkpoint):
                 f"per_layer_config may set only {' and '.join(usual)}, alike in all full_attention layers"
             )
         return full.size("head_dim", at_most=1 << 16), full.size("num_key_value_heads")
-
-    def tensors(self, stored: dict[str, nn.StoredTensor]) -> dict[str, nn.StoredTensor]:
-        """Proportional rope turns only the first pairs of a head. In GGUF, the others' frequencies are divided away."""
-        divisors = np.ones(self.settings.size("rope.dimension_count") // 2)
-        if self.rope.values["rope_type"] == "proportional":
-            divisors *= self.rope.positive("factor", 1.0)
-            n_turned = int(self.rope.get("partial_rotary_factor", float, 1.0) * len(divisors))
-            divisors[n_turned:] = 1e30
-        return super().tensors(stored) | {"rope_freqs.weight": nn.StoredTensor.of(divisors)}
 
 
 class UnifiedCheckpoint(Checkpoint):

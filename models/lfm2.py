@@ -40,8 +40,11 @@ class Lfm2(nn.Transformer):
             mixer = nn.SelfAttention(weights, index, rope="neox", qk_norm=True, window=weights.window(index))
         else:
             mixer = ShortConvolution(weights, index, self.n_embd)
+        return nn.Block(weights, index, mixer, self.feed_forward(weights))
+
+    def feed_forward(self, weights: nn.Weights) -> nn.FeedForward | nn.Experts:
         n_hidden = weights.ne("ffn_up.weight")[1]  # some files state the width before it was adjusted
-        return nn.Block(weights, index, mixer, nn.FeedForward(weights, self.n_embd, n_hidden))
+        return nn.FeedForward(weights, self.n_embd, n_hidden)
 
     def final_norm(self, weights: nn.Weights) -> nn.RMSNorm:
         name = "output_norm" if "output_norm.weight" in weights else "token_embd_norm"  # Ollama's name, or llama.cpp's

@@ -20,6 +20,8 @@ SECTIONS = (11, 11, 10)
 class DeltaNet:
     """From normalized `[n_embd, n_tokens]` to what the layer adds to the residual stream."""
 
+    v_heads_reordered = True  # so that V head j uses K head `j % n_k`, as the op does
+
     def __init__(self, weights: nn.Weights, index: int, n_embd: int) -> None:
         self.index = index
         n_taps = weights.size("ssm.conv_kernel")
@@ -29,8 +31,10 @@ class DeltaNet:
         inner = weights.size("ssm.inner_size")
         if n_v % n_k or inner % n_v:
             raise weights.error(f"{inner} values in {n_v} heads cannot share {n_k} key heads evenly")
-        if n_v > n_k and not weights.flag("ssm.v_head_reordered", True):
-            raise weights.error("ssm.v_head_reordered = false is not supported; convert the model again")
+        reordered = weights.flag("ssm.v_head_reordered", self.v_heads_reordered)
+        if n_v > n_k and reordered != self.v_heads_reordered:
+            stated = str(reordered).lower()
+            raise weights.error(f"ssm.v_head_reordered = {stated} is not supported; convert the model again")
         self.v_dim = inner // n_v
         n_channels = 2 * n_k * self.k_dim + inner
 
@@ -46,6 +50,10 @@ class DeltaNet:
         self.ssm_norm = nn.RMSNorm(weights, "ssm_norm", self.v_dim)
         self.ssm_out = nn.Linear(weights, "ssm_out", inner, n_embd)
         self.layout = nn.StateLayout(sizes=((n_taps - 1) * n_channels, self.k_dim * inner))
+
+    def shared_out(self, x: Tensor) -> Tensor:
+        """Q or K `[k_dim, n_k, n_tokens]` as the delta rule takes it."""
+        return x
 
     def __call__(self, h: Tensor, step: nn.Step) -> Tensor:
         i = self.index
@@ -63,7 +71,8 @@ class DeltaNet:
         v = step.tap("Vcur", heads(2 * d * self.n_k, self.v_dim, self.n_v), i)
         log_decay = step.tap("delta_log_decay", gg.softplus(self.ssm_alpha(h) + self.ssm_dt) * self.ssm_a, i)
         beta = step.tap("delta_beta", gg.sigmoid(self.ssm_beta(h)), i)  # [n_v, n_tokens]
-        y = nn.delta_rule(q, k, v, log_decay, beta, cache, part=1).reshape(self.v_dim, self.n_v, n_tokens)
+        y = nn.delta_rule(self.shared_out(q), self.shared_out(k), v, log_decay, beta, cache, part=1)
+        y = y.reshape(self.v_dim, self.n_v, n_tokens)
 
         gate = gg.silu(nn.split_heads(self.attn_gate(h), self.n_v))
         y = step.tap("attn_heads", self.ssm_norm(y) * gate, i)
@@ -87,6 +96,7 @@ class Qwen35(nn.Transformer):
     """GGUF's `qwen35` and `qwen35moe`."""
 
     has_grid_positions = True
+    delta_net = DeltaNet
 
     def __init__(self, weights: nn.Weights) -> None:
         self.sections = qwen3vl.read_sections(weights, SECTIONS)
@@ -96,11 +106,11 @@ class Qwen35(nn.Transformer):
         mixer: DeltaNet | nn.SelfAttention
         usually_recurrent = (index + 1) % weights.size("full_attention_interval", 4) != 0
         if weights.flag("attention.recurrent_layers", usually_recurrent):
-            mixer = DeltaNet(weights, index, self.n_embd)
+            mixer = self.delta_net(weights, index, self.n_embd)
         else:
             mixer = nn.SelfAttention(weights, index, rope="neox", sections=self.sections, qk_norm=True, gated=True)
         ffn: Mixture | nn.FeedForward
-        if weights.setting("expert_count", int, 0):
+        if "ffn_gate_inp.weight" in weights:
             ffn = Mixture(weights, self.n_embd)
         else:
             ffn = nn.FeedForward(weights, self.n_embd, weights.size("feed_forward_length"))

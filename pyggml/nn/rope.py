@@ -87,6 +87,14 @@ class Rope:
             sections=sections,
         )
 
+    @classmethod
+    def read_local(cls, weights: Weights, head_dim: int, *, neox: bool = False) -> Rope:
+        """The rotation of a window layer that has one of its own: of the whole head, and never scaled."""
+        base = weights.setting("rope.freq_base_swa", float, weights.setting("rope.freq_base", float, 1e4))
+        if head_dim % 2 or base <= 1:
+            raise weights.error(f"rope.freq_base_swa = {base} must be above 1, and a head of {head_dim} must be even")
+        return cls(n_dims=head_dim, neox=neox, base=base)
+
     def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
         """Turns `x` `[head_dim, n_head, n_tokens]` to `positions` `[n_tokens]`, or with `sections` to a `step.grid`."""
         return self._turn(x, positions, self.magnitude)

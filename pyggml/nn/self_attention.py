@@ -23,6 +23,7 @@ class SelfAttention:
       With `sections`, as in `Rope`, a picture's tokens also turn by their row and column.
     - `qk_norm` normalizes each head's query and key before they turn, and `sinks` reads `attn_sinks`.
     - With `gated`, each head's query is followed by a gate, whose sigmoid multiplies that head's result.
+      With `head_gates`, such a gate is one value for each head, from a layer `attn_gate` of its own.
     - With `v_from_k`, K's projection also gives V. With a `source`, K and V are those that this earlier block cached.
     - `scale` serves if the file states none, and defaults to `head_dim ** -0.5`.
     """
@@ -41,6 +42,7 @@ class SelfAttention:
         qk_norm: bool = False,
         sinks: bool = False,
         gated: bool = False,
+        head_gates: bool = False,
         v_from_k: bool = False,
         source: int | None = None,
     ) -> None:
@@ -48,6 +50,7 @@ class SelfAttention:
         self.softcap = softcap
         self.qk_norm = qk_norm
         self.gated = gated
+        self.head_gates = head_gates
         self.n_embd = n_embd = weights.size("embedding_length")
         self.n_head = n_head = weights.size("attention.head_count")
         self.n_head_kv = n_head_kv = weights.size("attention.head_count_kv", n_head)
@@ -68,6 +71,8 @@ class SelfAttention:
         if gated:
             weights.split("attn_q", groups=n_head, attn_q=k_dim, attn_gate=v_dim)
             self.attn_gate = Linear(weights, "attn_gate", n_embd, n_gate)
+        elif head_gates:
+            self.attn_gate = Linear(weights, "attn_gate", n_embd, n_head)
         self.attn_q = Linear(weights, "attn_q", n_embd, n_q)
         self.attn_output = Linear(weights, "attn_output", v_dim * n_head, n_embd)
         self.attn_sinks = weights.tensor("attn_sinks.weight", n_head) if sinks else None
@@ -120,5 +125,9 @@ class SelfAttention:
         if self.gated:
             gate = self.attn_gate(step.wanted_rows(h, i))
             y = y * ops.sigmoid(gate)
-        heads = step.tap("attn_heads", split_heads(y, self.n_head), i)
+        heads = split_heads(y, self.n_head)
+        if self.head_gates:
+            gate = self.attn_gate(step.wanted_rows(h, i))
+            heads = heads * split_heads(ops.sigmoid(gate), self.n_head)
+        heads = step.tap("attn_heads", heads, i)
         return self.attn_output(heads.reshape(*y.ne))

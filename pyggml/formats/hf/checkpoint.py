@@ -100,6 +100,12 @@ class Checkpoint:
         """The rope parameters, however the config spells them."""
         return checkpoint_config.rope_settings(self.config)
 
+    def local_rope_base(self, default: float) -> float:
+        """The base of the window layers' own rope, which must not be scaled."""
+        local = self.config.section("rope_parameters").section("sliding_attention")
+        local.require("rope_type", "default")
+        return local.positive("rope_theta", default)
+
     @property
     def n_layer(self) -> int:
         """The number of blocks."""
@@ -184,6 +190,9 @@ class Checkpoint:
             n_dims = self.settings.size("rope.dimension_count", self.head_size, at_most=MAX_HEAD_SIZE)
             factors = checkpoint_config.llama3_frequency_factors(self.rope, n_dims)
             tensors["rope_freqs.weight"] = StoredTensor.of(factors)
+        elif "proportional" in self.rope_types:  # llama.cpp needs these in such a family, even if all are 1
+            n_dims = self.settings.size("rope.dimension_count", at_most=MAX_HEAD_SIZE)
+            tensors["rope_freqs.weight"] = StoredTensor.of(checkpoint_config.proportional_factors(self.rope, n_dims))
         return tensors
 
     def tie_embeddings(self, tensors: dict[str, StoredTensor]) -> None:

@@ -66,6 +66,16 @@ def llama3_frequency_factors(rope: Settings, n_dims: int) -> NDArray[np.float32]
     return np.asarray(1 / (kept + (1 - kept) / rope.positive("factor")), np.float32)
 
 
+def proportional_factors(rope: Settings, n_dims: int) -> NDArray[np.float32]:
+    """Proportional rope turns only the first pairs of a head. In GGUF, the others' frequencies are divided away."""
+    divisors = np.ones(n_dims // 2, np.float32)
+    if rope.values["rope_type"] == "proportional":
+        divisors *= rope.positive("factor", 1.0)
+        n_turned = int(rope.get("partial_rotary_factor", float, 1.0) * len(divisors))
+        divisors[n_turned:] = 1e30
+    return divisors
+
+
 def sampling_defaults(generation: Settings) -> Keys:
     """GGUF's metadata for a generation_config.json."""
     names = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
