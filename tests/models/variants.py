@@ -102,6 +102,45 @@ CONFIGS = {
         block_multiple_of=16, block_ffn_dim_multiplier=1.3, tie_embedding=False, norm_eps=0.01,
     ),
     "lfm2-one-tap": config("lfm2", layer_types=["conv", "conv"], conv_L_cache=1, block_auto_adjust_ff_dim=False),
+    "lfm2-moe-plain-shares": config(
+        "lfm2_moe", layer_types=["conv", FULL, "conv"], num_hidden_layers=3, num_dense_layers=0, num_experts=5,
+        num_experts_per_tok=3, moe_intermediate_size=16, use_expert_bias=False, norm_topk_prob=False,
+        routed_scaling_factor=1.5, tie_embedding=False, conv_bias=True, rope_theta=100.0,
+    ),
+    "lfm2-moe-defaults": config(
+        "lfm2_moe", layer_types=["conv", "conv", FULL], num_hidden_layers=3, num_experts=6, moe_intermediate_size=16
+    ),
+    "lfm3-defaults": config("lfm3", head_dim=16, num_hidden_layers=5, sliding_window=7),
+    "lfm3-bare": config(
+        "lfm3", head_dim=12, layer_types=[FULL, "conv", WINDOW], num_hidden_layers=3, sliding_window=9, norm_eps=0.01,
+        use_sandwich_norm=False, use_attention_gate=False, attention_bias=True, conv_bias=True, conv_L_cache=2,
+        tie_word_embeddings=False, rope_parameters={WINDOW: dict(rope_type="default", rope_theta=50.0), FULL: YARN},
+    ),
+    "lfm3-only-windows": config("lfm3", head_dim=8, layer_types=["conv", WINDOW], sliding_window=7),
+    "glm4-moe-head-norms": config(
+        "glm4_moe", head_dim=16, use_qk_norm=True, attention_bias=True, num_hidden_layers=4, first_k_dense_replace=2,
+        n_routed_experts=8, num_experts_per_tok=3, n_group=4, topk_group=2, n_shared_experts=2,
+        moe_intermediate_size=16, routed_scaling_factor=2.5, rope_theta=100.0, partial_rotary_factor=0.5,
+    ),
+    "glm4-moe-tied": config(
+        "glm4_moe", n_routed_experts=5, num_experts_per_tok=2, moe_intermediate_size=16, norm_topk_prob=False,
+        tie_word_embeddings=True, rope_scaling=YARN,
+    ),
+    "qwen3-next-mixed": config(
+        "qwen3_next", DELTA, full_attention_interval=2, num_experts=5, num_experts_per_tok=2, mlp_only_layers=[1],
+        moe_intermediate_size=16, shared_expert_intermediate_size=24, norm_topk_prob=False, rope_scaling=YARN,
+        tie_word_embeddings=True,
+    ),
+    "qwen3-next-square-heads": config(
+        "qwen3_next", DELTA, layer_types=[LINEAR, FULL, LINEAR], linear_value_head_dim=8, num_experts=12,
+        moe_intermediate_size=16, shared_expert_intermediate_size=24, rope_theta=100.0, partial_rotary_factor=0.5,
+    ),
+    "olmo2": config("olmo2", tie_word_embeddings=True, rope_theta=100.0, attention_bias=True),
+    "olmo3-defaults": config("olmo3", num_hidden_layers=5, sliding_window=7, rope_theta=100.0),
+    "olmo3-two-ropes": config(
+        "olmo3", layer_types=[FULL, WINDOW], sliding_window=7,
+        rope_parameters={WINDOW: dict(rope_type="default", rope_theta=50.0), FULL: YARN | dict(attention_factor=1.5)},
+    ),
     "gpt2": dict(model_type="gpt2", vocab_size=40, n_embd=32, n_layer=2, n_head=4, n_positions=64),
     "gpt2-scales": dict(
         model_type="gpt2", vocab_size=40, n_embd=32, n_layer=3, n_head=2, n_positions=64, n_inner=40,
@@ -122,6 +161,7 @@ ADAPTERS = {
         target_modules=["q_proj", "up_proj"], modules_to_save=["input_layernorm", "k_proj"], bias="lora_only"
     )),
     "delta-net": ("qwen3.5-uneven", dict(target_modules="all-linear")),
+    "grouped-delta-net": ("qwen3-next-mixed", dict(target_modules=["in_proj_qkvz", "in_proj_ba", "out_proj"])),
     "fused": ("phi3-short", dict(target_modules="all-linear")),
     "transposed": ("gpt2", dict(target_modules=["c_attn", "c_proj", "c_fc", "wpe"], fan_in_fan_out=True)),
     "latent": ("glm-groups", dict(target_modules=["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"])),
