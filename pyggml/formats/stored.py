@@ -21,7 +21,9 @@ from pyggml.graph.types import BF16, F16, F32, Type, row_size
 Bytes = NDArray[np.uint8]
 Selection = slice | NDArray[np.intp]
 
-_PRECISE = re.compile(r"ffn_gate_inp|\.(ssm_conv1d|shortconv\.conv)\.|^(v\.)?position_embd\.|^token_types\.|\.bias$")
+_PRECISE = re.compile(
+    r"ffn_gate_inp|\.(ssm_conv1d|ssm_norm|shortconv\.conv)\.|^(v\.)?position_embd\.|^token_types\.|\.(bias|ssm_[ad])$"
+)
 
 
 @dataclass(frozen=True)
@@ -127,6 +129,7 @@ class ModelFiles:
 
     `paths` are the files that hold the weights. `folder` is set for a checkpoint, whose tokenizer has its own files.
     A checkpoint that is `headless` has no output layer, tied or not, and can only embed.
+    `read_without_head` gives a checkpoint as if it lacked its draft head, which also moves a mix's types.
     """
 
     name: str
@@ -135,6 +138,7 @@ class ModelFiles:
     paths: tuple[Path, ...] = ()
     folder: Path | None = None
     headless: bool = False
+    read_without_head: Callable[[], ModelFiles] | None = None
 
     @property
     def settings(self) -> Settings:

@@ -133,8 +133,8 @@ def _work(node: Tensor) -> tuple[int, int]:
         case "set_rows", (rows, _, _):
             operations = rows.nelements
             sizes[2:] = [sizes[2] * rows.ne[1] // node.ne[1]]
-        case "causal_conv" | "delta_rule", (*_, states, _, _):  # as for one sequence: a slot read, and one written
-            sizes[-4] = 2 * states.ne[0] * states.type.type_size
+        case "causal_conv" | "delta_rule" | "selective_scan", (*_, states, _, _):
+            sizes[-4] = 2 * states.ne[0] * states.type.type_size  # as for one sequence: a slot read, and one written
         case "cpy", _:
             del sizes[1]
     return sum(sizes), operations or 1

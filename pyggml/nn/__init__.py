@@ -22,7 +22,7 @@ from pyggml.nn.bidirectional import Bidirectional, Texts
 from pyggml.nn.block import Block
 from pyggml.nn.experts import Experts, Mixture
 from pyggml.nn.layers import MLP, FeedForward, LayerNorm, Linear, RMSNorm, apply, softcap
-from pyggml.nn.recurrent import causal_conv, delta_rule
+from pyggml.nn.recurrent import causal_conv, delta_rule, selective_scan
 from pyggml.nn.rope import Rope
 from pyggml.nn.self_attention import SelfAttention
 from pyggml.nn.step import Step
@@ -101,6 +101,7 @@ __all__ = [
     "join_squares",
     "places",
     "resized",
+    "selective_scan",
     "size_for_tokens",
     "size_within",
     "softcap",

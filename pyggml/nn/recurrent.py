@@ -10,7 +10,8 @@ from pyggml.nn.step import LayerCache
 # The names of the state after each token. It exists only where a micro-batch ends, so to watch it takes batches of one.
 CONV_STATE = "conv_state"
 DELTA_STATE = "delta_state"
-STATES = (CONV_STATE, DELTA_STATE)
+SSM_STATE = "ssm_state"
+STATES = (CONV_STATE, DELTA_STATE, SSM_STATE)
 
 
 def causal_conv(x: Tensor, kernel: Tensor, cache: LayerCache, *, part: int = 0) -> Tensor:
@@ -34,6 +35,21 @@ def delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, cache: 
     inputs = cache.shared.inputs
     result = ops.delta_rule(q, k, v, g, beta, states, inputs.reads, inputs.writes)
     _finish(cache, result, states, DELTA_STATE, v.ne[0], k.ne[0], v.ne[1])
+    return result
+
+
+def selective_scan(
+    x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, cache: LayerCache, *, part: int = 0
+) -> Tensor:
+    """Mamba's recurrence, as the op of that name has it. That `part` of the state holds `dx * d * n_head` floats.
+
+    `x` `[dx, n_head, n_tokens]`, `dt` `[n_head, n_tokens]`, `A` `[1, n_head]`, and `B` and `C`
+    `[d, n_groups, n_tokens]` give `[dx, n_head, n_tokens]`.
+    """
+    states = _states(cache, part)
+    inputs = cache.shared.inputs
+    result = ops.selective_scan(x, dt, A, B, C, states, inputs.reads, inputs.writes)
+    _finish(cache, result, states, SSM_STATE, x.ne[0], B.ne[0], x.ne[1])
     return result
 
 

@@ -324,6 +324,9 @@ def attentions():
 
 
 def recurrent():
+    def negative(rng, shape):
+        return -rng.random(shape)
+
     def case(name, inputs, state_size, n_tokens):
         def build(g, *tensors):
             states = g.cont(tensors[-3])  # a copy, so that every run starts from the same
@@ -341,6 +344,17 @@ def recurrent():
             k = Input((d, n_k, n), F32, lambda rng, shape: normal(rng, shape) / shape[3] ** 0.5)
             g, beta = (Input((n_v, n), F32, lambda rng, shape, sign=sign: sign * rng.random(shape)) for sign in (-1, 1))
             yield case("delta_rule", [k, k, Input((dv, n_v, n)), g, beta], d * dv * n_v, n)
+        for d, dx, n_groups, n_head, n_rates in [(64, 64, 1, 2, 1), (21, 45, 2, 6, 1), (37, 1, 1, 5, 37)]:
+            dt = Input((n_head, n), F32, on_unit)
+            b = Input((d, n_groups, n))
+            inputs = [Input((dx, n_head, n)), dt, Input((n_rates, n_head), F32, negative), b, b]
+            yield case("selective_scan", inputs, d * dx * n_head, n)
+    ids = Input((3,), I32, lambda rng, shape: rng.integers(0, 4, shape))
+    for n_rates, n_kept in [(1, 1), (1, 3), (16, 1)]:
+        rates = Input((n_rates, 4), F32, negative)
+        b = Input((16, 2, 5, 3))
+        inputs = [Input((16, 6, 4, 4)), Input((6, 4, 5, 3)), Input((4, 5, 3)), rates, b, b, ids]
+        yield op("ssm_scan", inputs, ref.ssm_scan, n_kept)
     yield op("ssm_conv", [Input((12, 77, 2)), Input((4, 77))], ref.ssm_conv)
     k, gate = Input((16, 2, 5, 3), F32, lambda rng, shape: normal(rng, shape) / 4), Input((1, 4, 5, 3), F32, on_unit)
     for n_kept in (1, 3):

@@ -134,6 +134,33 @@ def delta_rule(q, k, v, g, beta, *slots):
     return recurrence(step, *slots)
 
 
+def selective_scan(x, dt, A, B, C, *slots):
+    n_head, dx = x.shape[2:]
+    B, C = (np.repeat(each[0], n_head // each.shape[2], axis=1) for each in (B, C))
+
+    def step(t, state):
+        time_step = dt[0, 0, t, :, None]
+        decay = np.exp(time_step * A[0, 0])
+        state = state.reshape(n_head, -1, dx) * decay[..., None] + np.einsum("hd,hx->hdx", B[t], time_step * x[0, t])
+        return state, np.einsum("hd,hdx->hx", C[t], state)
+
+    return recurrence(step, *slots)
+
+
+def ssm_scan(s, x, dt, A, B, C, ids, n_kept):
+    n_head = x.shape[2]
+    B, C = (np.repeat(each, n_head // each.shape[2], axis=2) for each in (B, C))
+    state = s[ids.ravel().astype(int)]  # (n_seqs, n_head, dx, d)
+    outputs = []
+    kept = []
+    for t in range(x.shape[1]):
+        time_step = np.logaddexp(0, dt[0, :, t, :, None, None])
+        state = state * np.exp(time_step * A[0, 0, :, None]) + time_step * x[:, t, :, :, None] * B[:, t, :, None]
+        outputs.append((state * C[:, t, :, None]).sum(-1))
+        kept.insert(0, state)
+    return np.concatenate([np.stack(outputs, 1).ravel(), np.ravel(kept[:n_kept])])
+
+
 def ssm_conv(sx, kernel):
     return np.einsum("sctk,ck->stc", np.lib.stride_tricks.sliding_window_view(sx[0], kernel.shape[3], 2), kernel[0, 0])
 

@@ -107,6 +107,9 @@ REFUSED = {
     "biases [n, n_expert]": lambda: gg.add_id(a(4, 2, 3), b(5, 7), b(2, 3, type=I32)),
     "the states must be [12, n_slots]": lambda: gg.causal_conv(a(4), b(4, 4), b(16), *[b(1, type=I32)] * 2),
     "a slot or -1 for each token": lambda: gg.causal_conv(a(4, 2), b(4, 4), b(12), *[b(1, type=I32)] * 2),
+    "n_groups divides n_head": lambda: gg.selective_scan(
+        a(4, 3), a(3), a(1, 3), b(4, 2), b(4, 2), b(48), *[b(1, type=I32)] * 2
+    ),
     "n_k divides n_v": lambda: gg.delta_rule(a(4, 2), a(4, 2), b(4, 3), b(3), b(3), b(48), *[b(1, type=I32)] * 2),
     "float64 does not fit": lambda: a(1, type=I32).set([0.5]),
     "has no memory of its own": lambda: gg.relu(a(1)).set([1]),

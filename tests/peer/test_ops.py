@@ -17,6 +17,7 @@ BEYOND_GGML = (
     "diag_mask_inf",  # which it has dropped
     "causal_conv",
     "delta_rule",
+    "selective_scan",
     "rope_ext-untruncated",
     "conv_1d_dw-F32[2,1,3]",  # it takes no batch
     "conv_transpose_1d-F32[6,5,3]",  # nor padding or dilation
@@ -68,6 +69,7 @@ def test_every_op_is_in_the_table_or_has_a_test_of_its_own():
 
 def test_functions_have_ggmls_names_and_parameters():
     ours_alone = {"causal_conv", "constant", "delta_rule", "diag_mask_inf", "load", "quantize", "read_gguf", "tensor"}
+    ours_alone.add("selective_scan")
     renamed = {"mul_mat_id": {"as": "experts"}, "reshape": {"b": "ne"}}
     for name in {name for name in gg.__all__ if name.islower()} - ours_alone:
         theirs = [

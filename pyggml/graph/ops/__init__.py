@@ -96,7 +96,7 @@ from pyggml.graph.ops.elementwise import (
     tanh,
 )
 from pyggml.graph.ops.matmul import mul_mat, mul_mat_id
-from pyggml.graph.ops.recurrent import causal_conv, delta_rule, gated_delta_net, ssm_conv
+from pyggml.graph.ops.recurrent import causal_conv, delta_rule, gated_delta_net, selective_scan, ssm_conv, ssm_scan
 from pyggml.graph.ops.resampling import (
     OP_POOL_AVG,
     OP_POOL_MAX,
@@ -248,6 +248,7 @@ __all__ = [
     "rope_multi",
     "scale",
     "scale_bias",
+    "selective_scan",
     "set_rows",
     "sigmoid",
     "silu",
@@ -259,6 +260,7 @@ __all__ = [
     "sqr",
     "sqrt",
     "ssm_conv",
+    "ssm_scan",
     "sub",
     "sum",
     "sum_rows",

@@ -18,7 +18,14 @@ def delta(tokens, *slots):
     return gg.delta_rule(*(gg.tensor(x[tokens]) for x in (Q, K, V, G, BETA)), *slots)
 
 
-both = pytest.mark.parametrize(("op", "size"), [(conv, 3 * HEADS * D), (delta, HEADS * D * D)])
+def scan(tokens, *slots):
+    x, dt, b, c = (gg.tensor(each[tokens]) for each in (V, BETA, K, Q))
+    return gg.selective_scan(x, dt, gg.tensor(G[0, :, None]), b, c, *slots)
+
+
+each_op = pytest.mark.parametrize(
+    ("op", "size"), [(conv, 3 * HEADS * D), (delta, HEADS * D * D), (scan, HEADS * D * D)]
+)
 
 
 def run(op, states, start, end):
@@ -28,7 +35,7 @@ def run(op, states, start, end):
     return op(slice(start, end), *slots).numpy().reshape(end - start, -1)
 
 
-@both
+@each_op
 def test_results_do_not_depend_on_how_tokens_are_cut_into_calls(op, size):
     whole, pieces = np.ones((2, 2, size), np.float32)
     got = np.vstack([run(op, pieces, *cut) for cut in [(0, 1), (1, 2), (2, 7), (7, 9)]])
@@ -38,7 +45,7 @@ def test_results_do_not_depend_on_how_tokens_are_cut_into_calls(op, size):
     assert (whole[1] != 1).all()
 
 
-@both
+@each_op
 def test_states_with_gaps_change_in_place(op, size):
     plain, spread = np.ones((2, size), np.float32), np.ones((2, 2 * size), np.float32)
     np.testing.assert_array_equal(run(op, spread[:, ::2], 0, 9), run(op, plain, 0, 9))
@@ -46,7 +53,7 @@ def test_states_with_gaps_change_in_place(op, size):
     assert (spread[:, 1::2] == 1).all()
 
 
-@both
+@each_op
 @pytest.mark.parametrize(("read", "write"), [(2, 0), (0, 2), (-2, 0)])
 def test_a_slot_out_of_range_raises_and_changes_nothing(op, size, read, write):
     states = np.ones((2, size), np.float32)
@@ -55,7 +62,7 @@ def test_a_slot_out_of_range_raises_and_changes_nothing(op, size, read, write):
     assert (states == 1).all()
 
 
-@both
+@each_op
 def test_a_read_of_the_states_sees_them_as_they_are_at_its_place_in_the_graph(op, size):
     array = np.ones((1, size), np.float32)
     states, slot = gg.tensor(array), gg.tensor([0])
