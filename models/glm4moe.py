@@ -10,6 +10,8 @@ from . import deepseek2, register
 class Glm4Moe(nn.Transformer):
     """GGUF's `glm4moe`. The full sizes normalize each head's query and key, and Air does not."""
 
+    has_next_block = True
+
     def block(self, weights: nn.Weights, index: int) -> nn.Block:
         attention = nn.SelfAttention(weights, index, rope="neox", qk_norm="attn_q_norm.weight" in weights)
         ffn: nn.FeedForward | nn.Mixture

@@ -8,6 +8,7 @@ Each line imports only from those below it:
     stores/                     finds the files: in a folder, on the hub, or in Ollama's store
     families.py                 finds the family in `pyggml_models` that translates and runs a model
     gguf/, hf/                  the two formats
+    draft_heads.py              adds or removes the head that a model carries as its last block
     mixes.py, mapped.py         which type each weight is quantized to; a file mapped into memory
     stored.py                   `ModelFiles` and `StoredTensor`, which all of the above pass around
     settings.py                 checked access to JSON and metadata

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pyggml.formats import families
 from pyggml.formats.gguf import reader
+from pyggml.formats.hf.checkpoint_head import with_checkpoint_head
 from pyggml.formats.lora.adapters import with_adapter
 from pyggml.formats.mixes import as_mix
 from pyggml.formats.settings import Settings
@@ -27,16 +29,24 @@ def open_model(
     """
     mix = None if quantize is None else as_mix(quantize)
     path, name = locate(source, embeds=embeds)
-    if path.is_dir():
-        files = families.checkpoint_for(Settings.read(path / "config.json")).read(path, name)
-    else:
+
+    def prepared(files: ModelFiles) -> ModelFiles:
+        files = families.upgraded(files)
+        if lora is not None:
+            return with_adapter(files, lora, mix.applied if mix else None)
+        return files if mix is None else mix.applied(files)
+
+    if not path.is_dir():
         files = open_gguf(path, name)
         if files.metadata.get("general.type") == "adapter":
             raise hub.adapter_error(path)
-    files = families.upgraded(files)
-    if lora is not None:
-        return with_adapter(files, lora, mix.applied if mix else None)
-    return files if mix is None else mix.applied(files)
+        return prepared(files)
+    checkpoint = families.checkpoint_for(Settings.read(path / "config.json"))
+    files = checkpoint.read(path, name)
+    if not getattr(families.architecture_of(files), "has_next_block", False):
+        return prepared(files)
+    whole = prepared(with_checkpoint_head(files, checkpoint))
+    return replace(whole, read_without_head=partial(prepared, files))
 
 
 def open_gguf(path: Path, name: str = "", *, any_model: bool = False) -> ModelFiles:

@@ -6,6 +6,7 @@ version, the model's fingerprint, the cache's types, the sequences' numbers, a n
 Version 2 adds recurrent layers: `i.state0` and so on have a row for each of the cells in `states.cells`.
 Version 3 lists in the header which sequences are `long`: computed with the model's network for long sequences.
 Its tokens have 64 bits, to hold a picture's hash. It has `0.lags` if a picture has put rope behind the positions.
+A draft head's layers follow the model's, and may be missing.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -97,10 +98,10 @@ def _arrays(store: Store, sequences: list[int], *, hooked: bool) -> Arrays:
     return arrays
 
 
-def restore(store: Store, path: Path, model: str) -> str:
+def restore(store: Store, path: Path, is_this_model: Callable[[str], bool]) -> str:
     """Replaces all that the store holds, once the whole file is known to be good. Gives the note."""
     header, arrays = _read(path)
-    if header.get("model") != model:
+    if not is_this_model(header.get("model", "")):
         raise ModelError(f"{path} was saved with another model, or with other weights; load that model to restore it")
     if header.get("types") != _types(store):
         raise ModelError(f"{path} needs a context with {header.get('types')!s:.60}, but this one has {_types(store)}")
@@ -111,7 +112,10 @@ def restore(store: Store, path: Path, model: str) -> str:
         saved = {window: _table(arrays, window, sequences) for window in store.tables}
         for i, layer in store.layers.items():
             for name, buffer in layer.rows().items():
-                _check_rows(arrays[f"{i}.{name}"], saved[layer.layout.window].size, buffer)
+                n_cells = saved[layer.layout.window].size
+                if i >= store.n_layer and f"{i}.{name}" not in arrays:  # without a head's rows, it only guesses worse
+                    arrays[f"{i}.{name}"] = np.zeros((n_cells, buffer.shape[1]), buffer.dtype)
+                _check_rows(arrays[f"{i}.{name}"], n_cells, buffer)
         with_state = arrays["states.cells"].tolist() if store.states else []
         for name, buffer in store.states.rows().items() if store.states else ():
             _check_rows(arrays[name], len(with_state), buffer)

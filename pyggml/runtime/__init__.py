@@ -5,6 +5,7 @@ engine/       its scheduler, requests, samplers and streams
 speculate/    drafts
 embed/        `Encoder`
 model.py      `load` and `Model`, which makes contexts; loaded.py has its weights, and lengths.py a cache's default size
+              fingerprints.py tells models apart for saved states
 context.py    `Context`: token ids in, logits out
 inspect/      traces and interventions
 forward/      one pass over the weights

@@ -202,7 +202,7 @@ class Context:
 
         with self._store.lock:
             self._store.check_idle()
-            note = state.restore(self._store, Path(path).expanduser(), self.model.fingerprint)
+            note = state.restore(self._store, Path(path).expanduser(), self.model.has_fingerprint)
             if self._decoder.hooks:  # the saved prefixes were computed without them
                 reuse.forget(self._store)
             return note

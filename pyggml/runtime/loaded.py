@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import logging
 import math
 from collections import Counter
@@ -20,11 +19,13 @@ from pyggml.graph.tensor import Tensor
 from pyggml.graph.types import Type
 from pyggml.kv.store import MAX_POSITION
 from pyggml.nn.bidirectional import Bidirectional
+from pyggml.nn.draft_head import DraftHead, NextBlock
 from pyggml.nn.tower import Tower
 from pyggml.nn.tower_weights import TowerWeights
 from pyggml.nn.transformer import Transformer
 from pyggml.nn.weights import Weights, refuse_leftovers
 from pyggml.runtime.arguments import token_ids
+from pyggml.runtime.fingerprints import earlier_fingerprint, fingerprint
 from pyggml.runtime.forward.run import Floats
 from pyggml.system.cores import available_memory
 from pyggml.system.forking import forkable_lock
@@ -42,6 +43,8 @@ class LoadedModel:
         architecture = families.architecture_of(files)
         if issubclass(architecture, Bidirectional):
             raise ModelError(f"{files.name} is an encoder, which cannot generate; use pyggml.Encoder or `pyggml embed`")
+        if issubclass(architecture, DraftHead):
+            raise ModelError(f"{files.name} is a draft head, which cannot run alone; give it as draft= or -md")
         weight_bytes = sum(stored.nbytes for stored in files.tensors.values())
         free_bytes = available_memory()
         if repack is None:
@@ -59,6 +62,7 @@ class LoadedModel:
         self.n_vocab = network.n_vocab
         self.n_embd = network.n_embd
         self.n_layer = len(network.blocks)
+        self.draft_head = _own_head(weights, network)
         self.bytes_per_token = _bytes_per_token(files, weights)
         self.weights_per_token = _weights_per_token(files, weights)
         self._n_trained = _n_trained(weights)
@@ -103,7 +107,7 @@ class LoadedModel:
             self._open()
             if self._tower is None:
                 files = self._tower_source.open()
-                self._tower = self._built_tower(files), _fingerprint(files)
+                self._tower = self._built_tower(files), fingerprint(files)
             return self._tower
 
     def _built_tower(self, files: ModelFiles) -> Tower:
@@ -152,13 +156,21 @@ class LoadedModel:
     def fingerprint(self) -> str:
         """Tells models apart for saved states, by their settings, which name any adapter, and samples of weights."""
         if not self._fingerprint:
-            self._fingerprint = _fingerprint(self._open()[0])
+            self._fingerprint = fingerprint(self._open()[0])
         return self._fingerprint
+
+    def has_fingerprint(self, saved: str) -> bool:
+        """Whether a state that names this fingerprint is this model's, even if an earlier release saved it."""
+        if saved == self.fingerprint:
+            return True
+        loaded = self._loaded
+        return loaded is not None and saved == earlier_fingerprint(loaded[0])
 
     def close(self) -> None:
         """Lets the weights go. Contexts that exist keep them, and can still decode."""
         self._loaded = None
         self._tower = None
+        self.draft_head = None
 
     def __enter__(self) -> Self:
         return self
@@ -170,16 +182,15 @@ class LoadedModel:
         return f"<Model {self.name!r}: {self.metadata['general.architecture']}, {self.n_layer} layers of {self.n_embd}>"
 
 
-def _fingerprint(files: ModelFiles) -> str:
-    prefix = f"{files.metadata['general.architecture']}."
-    settings = [(key, np.asarray(value).tolist()) for key, value in files.metadata.items() if key.startswith(prefix)]
-    digest = hashlib.sha256(repr(sorted(settings)).encode())
-    for name, stored in sorted(files.tensors.items()):
-        data = stored.read()
-        digest.update(f"{name} {stored.type} {list(stored.ne)}".encode())
-        for start in range(0, len(data), max(256, len(data) // 16)):
-            digest.update(data[start : start + 256].data)
-    return digest.hexdigest()
+def _own_head(weights: Weights, network: Transformer) -> DraftHead | None:
+    """Fine-tunes and converters drop all or part of a head that the settings still declare. The model needs none."""
+    if not network.has_next_block or weights.size("block_count") == len(network.blocks):
+        return None
+    try:
+        return NextBlock(weights, network)
+    except ModelError as error:
+        logging.getLogger("pyggml").info("The draft head is left out: %s", error)
+        return None
 
 
 def _read_by_a_token(files: ModelFiles, weights: Weights) -> Iterator[tuple[str, StoredTensor, float]]:
@@ -187,7 +198,11 @@ def _read_by_a_token(files: ModelFiles, weights: Weights) -> Iterator[tuple[str,
     output = "output.weight" if "output.weight" in files.tensors else "token_embd.weight"
     n_used = weights.setting("expert_used_count", int, 0)
     n_expert = weights.setting("expert_count", int, 0)
+    n_blocks = weights.size("block_count")
+    in_head = [f"blk.{index}." for index in range(n_blocks - weights.setting("nextn_predict_layers", int, 0), n_blocks)]
     for name, stored in files.tensors.items():
+        if name.startswith((*in_head, "mtp.")):
+            continue
         if "_exps." in name:
             yield name, stored, n_used / max(n_expert, 1)
         elif "token_embd" not in name or name == output:  # of an embedding, it meets only a row

@@ -2,6 +2,7 @@
 
 checkpoint.py               `Checkpoint`, the translation that each family subclasses
 checkpoint_config.py        its settings for rope and sampling
+checkpoint_head.py          its draft head
 checkpoint_names.py         its names for weights
 tower_checkpoint.py         `TowerCheckpoint`, the same for a vision tower
 safetensors_reader.py       the weight files

@@ -181,7 +181,7 @@ class Checkpoint:
 
     def tensors(self, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
         """All that GGUF holds for the checkpoint's weights. Override it to add those that the config implies."""
-        renamed = self._renamed(stored)
+        renamed = self.renamed(stored)
         self.tie_embeddings(renamed)
         tensors: dict[str, StoredTensor] = {}
         for name, tensor in renamed.items():
@@ -230,7 +230,7 @@ class Checkpoint:
         headless = "output.weight" not in tensors and not self.config.get("tie_word_embeddings", bool, False)
         return ModelFiles(name, metadata, tensors, tuple(paths), folder, headless)
 
-    def _renamed(self, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    def renamed(self, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
         """The tensors under GGUF's names, with each layer's experts stacked."""
         config = self.config
         n_layer = self.n_layer
@@ -240,7 +240,7 @@ class Checkpoint:
             layer = re.search(r"\.(\d{1,9})\.", original)
             if layer and int(layer[1]) >= n_layer:
                 if int(layer[1]) < n_layer + config.get("num_nextn_predict_layers", int, 0):
-                    continue  # a layer for speculative decoding
+                    continue  # a draft head, which checkpoint_head.py reads
                 raise config.error(f"num_hidden_layers is {n_layer}, but the weights include {original!r}")
             if 0 in tensor.ne:
                 continue  # such as the shared experts of a model that has none
