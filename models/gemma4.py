@@ -40,9 +40,7 @@ def cache_source(weights: nn.Weights, index: int) -> int | None:
 class Attention(nn.SelfAttention):
     """A block that sees everything has its own head size and rope, and may take V from K's projection."""
 
-    def __init__(self, weights: nn.Weights, index: int) -> None:
-        window = window_of(weights, index)
-        source = cache_source(weights, index)
+    def __init__(self, weights: nn.Weights, index: int, window: int | None, source: int | None) -> None:
         if window is None:
             head_dim = weights.size("attention.key_length")
             rope = nn.Rope.read(weights, head_dim, neox=True)  # the divisors in rope_freqs hold most pairs still
@@ -88,8 +86,8 @@ class Mixture:
 class Block(gemma2.Block):
     """May have experts and an input of its own, and scales the whole stream at its end."""
 
-    def __init__(self, weights: nn.Weights, index: int) -> None:
-        super().__init__(weights, index, Attention(weights, index))
+    def __init__(self, weights: nn.Weights, index: int, attention: Attention) -> None:
+        super().__init__(weights, index, attention)
         self.mixture = Mixture(weights, self.n_embd) if "ffn_gate_inp.weight" in weights else None
         self.output_scale = weights.optional("layer_output_scale.weight", 1)
         if n_own := weights.setting("embedding_length_per_layer_input", int, 0):
@@ -133,7 +131,8 @@ class Gemma4(nn.Transformer):
         return window is not None and not self.pictures_are_causal
 
     def block(self, weights: nn.Weights, index: int) -> Block:
-        return Block(weights, index)
+        attention = Attention(weights, index, window_of(weights, index), cache_source(weights, index))
+        return Block(weights, index, attention)
 
     def embed(self, tokens: Tensor) -> Tensor:
         return super().embed(tokens) * math.sqrt(self.n_embd)
