@@ -53,7 +53,9 @@ class Checkpoint(nn.Checkpoint):
             return None
         n_head = self.settings.size("attention.head_count")
         size = self.settings.size("attention.key_length", self.settings.size("embedding_length") // n_head)
-        if ".attn_k." in name:
+        if isinstance(self.settings.values.get("attention.head_count_kv"), list | np.ndarray):
+            n_head = n // size  # a count for each block, which the model checks
+        elif ".attn_k." in name:
             n_head = self.settings.size("attention.head_count_kv", n_head)
         if n != n_head * size or size % 2:
             raise self.settings.error(f"{name} has {n} rows, which is not {n_head} heads of an even size {size}")

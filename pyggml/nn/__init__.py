@@ -7,6 +7,7 @@ Read transformer.py first, then block.py and self_attention.py: together they ar
     layers.py, experts.py, rope.py  linear layers, norms, feed-forward layers and rotary positions
     attention.py, recurrent.py      the calls that touch the cache
     bidirectional.py                the frame of an encoder
+    draft_head.py                   the frame of a head that guesses further tokens
     tower.py                        the frame of a vision tower, with tower_layers.py and tower_weights.py
 """
 
@@ -20,6 +21,7 @@ from pyggml.kv.layouts import CacheLayout, SharedLayout, StateLayout
 from pyggml.nn.attention import attention, split_heads
 from pyggml.nn.bidirectional import Bidirectional, Texts
 from pyggml.nn.block import Block
+from pyggml.nn.draft_head import DraftHead, NextBlock
 from pyggml.nn.experts import Experts, Mixture
 from pyggml.nn.layers import MLP, FeedForward, LayerNorm, Linear, RMSNorm, apply, softcap
 from pyggml.nn.recurrent import causal_conv, delta_rule, selective_scan
@@ -40,7 +42,7 @@ from pyggml.nn.tower_layers import (
     places,
 )
 from pyggml.nn.tower_weights import TowerWeights
-from pyggml.nn.transformer import Transformer
+from pyggml.nn.transformer import Layer, Transformer
 from pyggml.nn.weights import Weights
 from pyggml.vision.resizing import FILTERS, cut, resized, size_for_tokens, size_within, whole
 from pyggml.vision.tiles import Layout, Tile
@@ -60,13 +62,16 @@ __all__ = [
     "Block",
     "CacheLayout",
     "Checkpoint",
+    "DraftHead",
     "Experts",
     "FeedForward",
+    "Layer",
     "LayerNorm",
     "Layout",
     "Linear",
     "Mixture",
     "ModelFiles",
+    "NextBlock",
     "Order",
     "PatchAttention",
     "PatchBlock",

@@ -22,6 +22,9 @@ class Experts:
 
     `glu(gate, up)` is the activation. With `normalize`, a token's shares sum to 1, unless the file says otherwise.
     So too, `sigmoid` scores each expert by itself, in place of a softmax over all.
+
+    Given an `activation`, the experts have no gate, as in `MLP`. Given `n_latent`, they take and give rows of that
+    width, and only the router, which is called `routed_by` other rows, reads `n_embd`.
     """
 
     def __init__(
@@ -33,9 +36,12 @@ class Experts:
         normalize: bool = False,
         sigmoid: bool = False,
         glu: Callable[[Tensor, Tensor], Tensor] = ops.swiglu_split,
+        activation: Callable[[Tensor], Tensor] | None = None,
+        n_latent: int = 0,
     ) -> None:
         self.index = weights.index
         self.glu = glu
+        self.activation = activation
         self.n_expert = weights.size("expert_count")
         self.n_used = weights.size("expert_used_count")
         self.n_groups = weights.setting("expert_group_count", int, 1) or 1
@@ -54,14 +60,16 @@ class Experts:
 
         self.router = Linear(weights, "ffn_gate_inp", n_embd, self.n_expert)
         self.choice_bias = weights.optional("exp_probs_b.bias", self.n_expert)
-        inward = (n_embd, n_hidden, self.n_expert)
-        outward = (n_hidden, n_embd, self.n_expert)
-        self.gate_up = weights.optional("ffn_gate_up_exps.weight", n_embd, 2 * n_hidden, self.n_expert)
-        if self.gate_up is None:
-            self.gate = weights.tensor("ffn_gate_exps.weight", *inward, adapted=False)
-            self.up = weights.tensor("ffn_up_exps.weight", *inward, adapted=False)
-        self.down = weights.tensor("ffn_down_exps.weight", *outward, adapted=False)
-        sizes = {"gate": inward, "up": inward, "down": outward}
+        width = n_latent or n_embd
+        inward = (width, n_hidden, self.n_expert)
+        outward = (n_hidden, width, self.n_expert)
+        sizes = {"up": inward, "down": outward}
+        self.gate_up = None
+        if not activation:
+            sizes["gate"] = inward
+            self.gate_up = weights.optional("ffn_gate_up_exps.weight", width, 2 * n_hidden, self.n_expert)
+        apart = sizes if self.gate_up is None else {"down": outward}
+        self.matrices = {p: weights.tensor(f"ffn_{p}_exps.weight", *ne, adapted=False) for p, ne in apart.items()}
         self.biases = {part: weights.optional(f"ffn_{part}_exps.bias", *ne[1:]) for part, ne in sizes.items()}
         self.lora = {part: weights.factors(f"ffn_{part}_exps.weight", *ne) for part, ne in sizes.items()}
         self.down_scale = weights.optional("ffn_down_exps.scale", self.n_expert)
@@ -94,18 +102,22 @@ class Experts:
             bias = self.biases[part]
             return y if bias is None else ops.add_id(y, bias, chosen)
 
+        def product(part: str, inputs: Tensor) -> Tensor:
+            return finished(part, inputs, ops.mul_mat_id(self.matrices[part], inputs, chosen))
+
         x = x.reshape(n_embd, 1, n_tokens)
-        if self.gate_up is None:
-            gate = ops.mul_mat_id(self.gate, x, chosen)
-            up = ops.mul_mat_id(self.up, x, chosen)
+        if self.activation:
+            hidden = self.activation(product("up", x))
+        elif self.gate_up is None:
+            hidden = self.glu(product("gate", x), product("up", x))
         else:
             both = ops.mul_mat_id(self.gate_up, x, chosen)
-            n_hidden = self.down.ne[0]
-            gate = both[..., :n_hidden]
-            up = both[..., n_hidden:]
-        hidden = self.glu(finished("gate", x, gate), finished("up", x, up))  # [n_hidden, n_used, n_tokens]
-        hidden = tap(step, hidden, "ffn_moe_neurons", self.index)
-        outputs = finished("down", hidden, ops.mul_mat_id(self.down, hidden, chosen))  # [n_embd, n_used, n_tokens]
+            n_hidden = both.ne[0] // 2
+            gate = finished("gate", x, both[..., :n_hidden])
+            up = finished("up", x, both[..., n_hidden:])
+            hidden = self.glu(gate, up)
+        hidden = tap(step, hidden, "ffn_moe_neurons", self.index)  # [n_hidden, n_used, n_tokens]
+        outputs = product("down", hidden)  # [n_embd, n_used, n_tokens]
         return mix_rows(outputs, shares)
 
     def _choose(self, scores: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from pyggml.graph import ops
 from pyggml.graph.leaves import constant
@@ -30,24 +30,27 @@ class Linear:
             y = ops.add(change, y)
         return y
 
-    def first_rows(self, n: int) -> Linear:
-        """The layer that gives only the first `n` of its values."""
+    def rows(self, indices: Sequence[int]) -> Linear:
+        """The layer that gives only these of its values."""
         part = copy.copy(self)
-        part.weight = _first_rows(self.weight, n)
+        part.weight = _rows(self.weight, indices)
         if self.bias is not None:
-            part.bias = self.bias.view_1d(n)
+            part.bias = _rows(self.bias, indices, of_vector=True)
         if self.lora is not None:
             a, b = self.lora
-            part.lora = a, _first_rows(b, n)
+            part.lora = a, _rows(b, indices)
         return part
 
 
-def _first_rows(matrix: Tensor, n: int) -> Tensor:
-    """A constant of its own, since a view of one would not be packed."""
-    storage = matrix.storage
+def _rows(weight: Tensor, indices: Sequence[int], *, of_vector: bool = False) -> Tensor:
+    """A constant of its own, since a view of one would not be packed. Nothing is read until it is used."""
+    storage = weight.storage
     assert storage
-    size = n * matrix.nb[1]
-    return constant(matrix.type, (matrix.ne[0], n), lambda: storage.read()[:size], repack=storage.repack)
+    row_bytes = weight.nb[0 if of_vector else 1]
+    ne = (len(indices),) if of_vector else (weight.ne[0], len(indices))
+    return constant(
+        weight.type, ne, lambda: storage.read().reshape(-1, row_bytes)[list(indices)].reshape(-1), repack=storage.repack
+    )
 
 
 class RMSNorm:
@@ -105,16 +108,23 @@ class MLP:
     """`ffn_down(activation(ffn_up(x)))`: `FeedForward` without a gate."""
 
     def __init__(
-        self, weights: Weights, n_embd: int, n_hidden: int, *, activation: Callable[[Tensor], Tensor] = ops.gelu
+        self,
+        weights: Weights,
+        n_embd: int,
+        n_hidden: int,
+        *,
+        activation: Callable[[Tensor], Tensor] = ops.gelu,
+        suffix: str = "",
     ) -> None:
-        self.up = Linear(weights, "ffn_up", n_embd, n_hidden)
-        self.down = Linear(weights, "ffn_down", n_hidden, n_embd)
+        self.up = Linear(weights, f"ffn_up{suffix}", n_embd, n_hidden)
+        self.down = Linear(weights, f"ffn_down{suffix}", n_hidden, n_embd)
         self.activation = activation
+        self._neurons_name = f"ffn_neurons{suffix}"
         self._index = weights.index
 
     def __call__(self, x: Tensor, step: Step | None = None) -> Tensor:
         neurons = self.activation(self.up(x))
-        return self.down(tap(step, neurons, "ffn_neurons", self._index))
+        return self.down(tap(step, neurons, self._neurons_name, self._index))
 
 
 def tap(step: Step | None, x: Tensor, name: str, index: int | None) -> Tensor:
