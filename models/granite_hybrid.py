@@ -14,6 +14,7 @@ class GraniteHybrid(granite.Granite):
     def mixer(self, weights: nn.Weights, index: int) -> nn.Layer:
         if weights.setting("attention.head_count_kv", int):
             return super().mixer(weights, index)
+        weights.ignore("attention.scale")  # which a model states even if it has no attention
         return mamba2.Mamba2(weights, index, self.n_embd)
 
 

@@ -10,7 +10,15 @@ import safetensors.numpy
 
 REFERENCE = Path(__file__).parents[1] / "data" / "reference-models"
 MODELS = ["llama", "qwen2", "qwen3", "gemma2", "gemma2-27b-rule", "gemma3", "deepseek-v2-lite", "deepseek-v3"]
+THIRD_SET = "../reference-models-3/"  # makes a name in that set serve as one in the first
+QWEN3_NEXT = THIRD_SET + "qwen3-next"
+LFM3 = THIRD_SET + "lfm3"  # which has convolutions, windows and full layers
+NEWER_MODELS = [QWEN3_NEXT, LFM3, *(THIRD_SET + name for name in ("glm4-moe", "lfm2-moe", "olmo3", "ministral3"))]
+GRANITE_HYBRID = THIRD_SET + "granite-hybrid"
+NEMOTRON_H = THIRD_SET + "nemotron-h-moe"  # some of whose blocks keep nothing
 MORE_MODELS = [
+    *(GRANITE_HYBRID, NEMOTRON_H, THIRD_SET + "granite", THIRD_SET + "nemotron-h"),
+    *NEWER_MODELS,
     *("qwen3.5", "lfm2", "gemma4", "gpt-oss", "gpt-oss-mxfp4", "glm4-moe-lite"),
     *("qwen3-moe", "mixtral", "phi3", "smollm3"),
 ]

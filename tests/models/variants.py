@@ -32,6 +32,9 @@ GLM = dict(
     num_key_value_heads=4, kv_lora_rank=16, q_lora_rank=24, qk_nope_head_dim=12, qk_rope_head_dim=8, v_head_dim=10,
     n_routed_experts=8, num_experts_per_tok=3, moe_intermediate_size=16, num_hidden_layers=3,
 )  # fmt: skip
+GRANITE = dict(embedding_multiplier=3.0, attention_multiplier=0.2, residual_multiplier=0.6, logits_scaling=2.0)
+GRANITE_H = GRANITE | dict(mamba_n_heads=4, mamba_d_state=10, mamba_chunk_size=16, shared_intermediate_size=40)
+NEMOTRON = dict(head_dim=12, mamba_num_heads=6, mamba_head_dim=10, ssm_state_size=20, n_groups=3, chunk_size=16)
 LONGROPE = dict(type="longrope", short_factor=[1.0, 1.5, 2.0], long_factor=[2.0, 5.0, 9.0])
 PHI3 = dict(partial_rotary_factor=0.75, max_position_embeddings=512, rope_theta=50.0)
 
@@ -141,6 +144,36 @@ CONFIGS = {
         "olmo3", layer_types=[FULL, WINDOW], sliding_window=7,
         rope_parameters={WINDOW: dict(rope_type="default", rope_theta=50.0), FULL: YARN | dict(attention_factor=1.5)},
     ),
+    "granite-biases": config("granite", attention_bias=True, mlp_bias=True, rope_theta=100.0),
+    "granite-moe": config("granitemoe", GRANITE, num_local_experts=5, num_experts_per_tok=3, tie_word_embeddings=True),
+    "granite-moe-shared": config("granitemoeshared", GRANITE, shared_intermediate_size=40),
+    "granite-4-plain": config(
+        "granitemoehybrid", GRANITE_H, layer_types=["attention"] * 2, position_embedding_type="rope",
+        num_local_experts=0, num_experts_per_tok=0, rope_theta=100.0,
+    ),
+    "granite-hybrid-dense": config(
+        "granitemoehybrid", GRANITE_H, layer_types=[LINEAR, FULL], num_local_experts=0, mamba_n_groups=2,
+        mamba_conv_bias=False, mamba_d_conv=3,
+    ),
+    "granite-hybrid-rope": config(
+        "granitemoehybrid", GRANITE_H, layers_block_type=["attention", "mamba"], position_embedding_type="rope",
+        mamba_expand=3, mamba_proj_bias=True, attention_bias=True, rope_theta=100.0,
+    ),
+    "granite-only-mamba": config("granitemoehybrid", GRANITE_H, num_local_experts=0),
+    "nemotron-h-biases": config(
+        "nemotron_h", NEMOTRON, hybrid_override_pattern="-M*-M", num_hidden_layers=5, use_bias=True, mlp_bias=True,
+        layer_norm_epsilon=0.01, mamba_n_groups=2, mamba_d_conv=2, use_conv_bias=False,
+    ),
+    "nemotron-h-latent": config(
+        "nemotron_h", NEMOTRON, layers_block_type=["mamba", "moe", "attention", "moe"], num_hidden_layers=4,
+        moe_latent_size=20, moe_intermediate_size=16, moe_shared_expert_intermediate_size=24, n_group=4, topk_group=2,
+        num_experts_per_tok=3, routed_scaling_factor=5.0, num_nextn_predict_layers=1,
+    ),
+    "nemotron-h-mixed": config(
+        "nemotron_h", NEMOTRON, layers_block_type=[LINEAR, "mlp", "moe", FULL], num_hidden_layers=4,
+        moe_intermediate_size=16, moe_shared_expert_intermediate_size=24, norm_topk_prob=False,
+        tie_word_embeddings=True,
+    ),
     "gpt2": dict(model_type="gpt2", vocab_size=40, n_embd=32, n_layer=2, n_head=4, n_positions=64),
     "gpt2-scales": dict(
         model_type="gpt2", vocab_size=40, n_embd=32, n_layer=3, n_head=2, n_positions=64, n_inner=40,
@@ -162,6 +195,9 @@ ADAPTERS = {
     )),
     "delta-net": ("qwen3.5-uneven", dict(target_modules="all-linear")),
     "grouped-delta-net": ("qwen3-next-mixed", dict(target_modules=["in_proj_qkvz", "in_proj_ba", "out_proj"])),
+    "mamba": ("granite-hybrid-dense", dict(target_modules=["in_proj", "k_proj", "input_linear", "output_linear"])),
+    "gate-and-values": ("granite-4-plain", dict(target_modules="all-linear")),
+    "mixers": ("nemotron-h-biases", dict(target_modules=["in_proj", "q_proj", "k_proj", "up_proj", "down_proj"])),
     "fused": ("phi3-short", dict(target_modules="all-linear")),
     "transposed": ("gpt2", dict(target_modules=["c_attn", "c_proj", "c_fc", "wpe"], fan_in_fan_out=True)),
     "latent": ("glm-groups", dict(target_modules=["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"])),
