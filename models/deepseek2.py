@@ -124,6 +124,8 @@ class Block(nn.Block):
 class DeepSeek2(nn.Transformer):
     """GGUF's `deepseek2`."""
 
+    has_next_block = True
+
     def block(self, weights: nn.Weights, index: int) -> Block:
         return Block(weights, index)
 

@@ -96,6 +96,7 @@ class Qwen35(nn.Transformer):
     """GGUF's `qwen35` and `qwen35moe`."""
 
     has_grid_positions = True
+    has_next_block = True
     delta_net = DeltaNet
 
     def __init__(self, weights: nn.Weights) -> None:
@@ -105,7 +106,8 @@ class Qwen35(nn.Transformer):
     def block(self, weights: nn.Weights, index: int) -> nn.Block:
         mixer: DeltaNet | nn.SelfAttention
         usually_recurrent = (index + 1) % weights.size("full_attention_interval", 4) != 0
-        if weights.flag("attention.recurrent_layers", usually_recurrent):
+        is_in_head = "nextn.eh_proj.weight" in weights
+        if weights.flag("attention.recurrent_layers", usually_recurrent) and not is_in_head:
             mixer = self.delta_net(weights, index, self.n_embd)
         else:
             mixer = nn.SelfAttention(weights, index, rope="neox", sections=self.sections, qk_norm=True, gated=True)

@@ -76,7 +76,7 @@ class Drafts:
     """How to guess tokens ahead. By default they are looked up in the text so far."""
 
     model_draft: Annotated[
-        str | None, Option("-md", "--model-draft", help="A smaller model, with the same vocabulary, to guess ahead.")
+        str | None, Option("-md", "--model-draft", help="A smaller model or a draft head's file, to guess ahead.")
     ] = None
     no_draft: Annotated[bool, Option("--no-draft", help="Guess no tokens ahead.")] = False
 

@@ -69,18 +69,29 @@ class LayerBuffers:
             raise ShapeError(f"attention: k {k!r} and v {v!r} do not fit {n_tokens} tokens of {layout}")
 
         keys = ops.set_rows(self.k, _reshaped(self.rotate_k(k), self.k.ne[0], n_tokens), cells)
-        k_head = row_size(keys.type, layout.k_dim)
-        k_view = keys.view_3d(layout.k_dim, n_kv, layout.n_head_kv, keys.nb[1], k_head)
         if v is None or self.v is None:
-            return k_view, keys.view_3d(layout.v_dim, n_kv, layout.n_head_kv, keys.nb[1], k_head)
-
+            return self._views(keys, None, n_kv)
         width = layout.v_dim * layout.n_head_kv
         if self.v_transposed:  # a token is a column, so it is written as `width` rows of one element
             columns = _reshaped(v, 1, width, n_tokens).permute(0, 2, 1)
             values = ops.set_rows(self.v.reshape(1, self.n_cells, width), columns, cells)
-            line = self.v.nb[1]
+        else:
+            values = ops.set_rows(self.v, _reshaped(self.rotate_v(v), width, n_tokens), cells)
+        return self._views(keys, values, n_kv)
+
+    def views(self, n_kv: int) -> tuple[Tensor, Tensor]:
+        """K and V as `append` gives them, for a graph that writes none."""
+        return self._views(self.k, self.v, n_kv)
+
+    def _views(self, keys: Tensor, values: Tensor | None, n_kv: int) -> tuple[Tensor, Tensor]:
+        layout = self.layout
+        k_head = row_size(keys.type, layout.k_dim)
+        k_view = keys.view_3d(layout.k_dim, n_kv, layout.n_head_kv, keys.nb[1], k_head)
+        if values is None:
+            return k_view, keys.view_3d(layout.v_dim, n_kv, layout.n_head_kv, keys.nb[1], k_head)
+        if self.v_transposed:
+            line = row_size(values.type, self.n_cells)
             return k_view, values.view_3d(n_kv, layout.v_dim, layout.n_head_kv, line, line * layout.v_dim).transpose()
-        values = ops.set_rows(self.v, _reshaped(self.rotate_v(v), width, n_tokens), cells)
         v_head = row_size(values.type, layout.v_dim)
         return k_view, values.view_3d(layout.v_dim, n_kv, layout.n_head_kv, values.nb[1], v_head)
 

@@ -33,7 +33,7 @@ class Store:
     """The state behind a `Cache`. Its methods trust their arguments, and expect the caller to hold `lock`.
 
     A model may compute a sequence of over `size.short_length` tokens with another network, which has `long_layouts`.
-    Cells of the two networks never mix in one sequence.
+    Cells of the two networks never mix in one sequence. The last `n_head_layer` of the `layouts` are a draft head's.
     """
 
     def __init__(
@@ -44,12 +44,14 @@ class Store:
         n_pad: int,
         flash_attn: bool,
         long_layouts: Sequence[Layout] = (),
+        n_head_layer: int = 0,
     ) -> None:
         self.long_layouts = long_layouts
         self.long: set[int] = set()  # the sequences whose cells come from that network
         self.size = size
         self.n_pad = n_pad
-        self.n_layer = len(layouts)
+        self.n_layer = len(layouts) - n_head_layer
+        self.n_head_layer = n_head_layer
         self.sources = attended_layers(layouts)
         self.layers = {
             i: LayerBuffers(layout, size.n_cells(layout.window), size.type_k, size.type_v, v_transposed=not flash_attn)

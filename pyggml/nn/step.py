@@ -48,6 +48,7 @@ class Pass:
         flash: bool,
         all_rows: bool = False,
         rounded: bool = False,
+        has_logits: bool = True,
     ) -> None:
         self.store = store
         self.inputs = inputs
@@ -56,6 +57,7 @@ class Pass:
         self.flash = flash
         self.all_rows = all_rows
         self.rounded = rounded  # as in `flash_attn_ext`
+        self.has_logits = has_logits  # whether any row is wanted
         self.tensors: dict[str, Tensor] = {}
         self.views: dict[int, tuple[Tensor, Tensor]] = {}  # each layer's keys and values, the new ones included
         self.writes: list[Tensor] = []  # these run even if no logit depends on them
@@ -113,9 +115,9 @@ class Step:
         self.tokens = shared.inputs.tokens
         self.grid = shared.inputs.grid
         self._shared = shared
-        n_layer = shared.store.n_layer
-        dropping = None if shared.all_rows else n_layer - 1  # the block that drops the rows which are not wanted
-        self.cache = [LayerCache(i, i == dropping, shared) for i in range(n_layer)]
+        store = shared.store
+        dropping = None if shared.all_rows else store.n_layer - 1  # the block that drops the rows which are not wanted
+        self.cache = [LayerCache(i, i == dropping, shared) for i in range(store.n_layer + store.n_head_layer)]
 
     def tap(self, name: str, x: Tensor, index: int | None = None) -> Tensor:
         """Names a tensor `name`, or `name-index`, for `trace` and hooks. Go on with the tensor that this returns.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -13,8 +12,6 @@ from pyggml.kv.layouts import Layout
 from pyggml.nn.layers import Linear, RMSNorm
 from pyggml.nn.step import Step
 from pyggml.nn.weights import Weights
-
-SHORTLIST = 32768  # vocabularies put their common tokens first, and so many make up about 97% of an English text
 
 
 class Layer(Protocol):
@@ -32,6 +29,7 @@ class Transformer(ABC):
     max_positions: int | None = None  # a hard limit, where positions are learned
     long: Transformer | None = None  # where arithmetic depends on the length: the network for a long sequence,
     short_length = 0  # which is one of more tokens than this
+    has_next_block = False  # whether `block` can also make that of a draft head, after the last; see `NextBlock`
     has_grid_positions = False  # whether a picture's tokens turn by their row and column (M-RoPE); see `Step.grid`
 
     def __init__(self, weights: Weights) -> None:
@@ -62,15 +60,6 @@ class Transformer(ABC):
             "rope.scaling.yarn_beta_slow": 1.0,
             "rope.scaling.yarn_truncate": True,
         }
-
-    @property
-    def shortlisted(self) -> Transformer:
-        """The same network with logits for only the first `SHORTLIST` ids, unless that would save little."""
-        if self.n_vocab < 1.5 * SHORTLIST or not isinstance(getattr(self, "output", None), Linear):
-            return self
-        network = copy.copy(self)
-        network.output = self.output.first_rows(SHORTLIST)
-        return network
 
     def sees_both_ways(self, window: int | None) -> bool:
         """Whether a picture's tokens all see each other, in the layers with this window."""

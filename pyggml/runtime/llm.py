@@ -23,7 +23,7 @@ from pyggml.runtime.engine.strategy import Strategy
 from pyggml.runtime.engine.stream import Stream
 from pyggml.runtime.inspect.interventions import Intervention
 from pyggml.runtime.model import ContextOptions, Model, load
-from pyggml.runtime.speculate.drafting import Drafting
+from pyggml.runtime.speculate.drafting import Draft, Drafting, open_draft
 from pyggml.text import Tokenizer
 from pyggml.text.chat.prompt import ChatOptions
 
@@ -39,7 +39,8 @@ class LLM:
     Messages may have pictures, each of which is scaled down to take at most `image_max_tokens`.
 
     Tokens are guessed ahead and checked several at a time, which changes only the speed. `draft` says how: True looks
-    them up in the text so far, and a `Model` or a source is a smaller model with the same vocabulary.
+    them up in the text so far, and asks the model's own draft head if it has one. A `Model` or a source is a smaller
+    model with the same vocabulary, or a head in a file of its own, such as Gemma 4's assistant.
     """
 
     def __init__(
@@ -50,7 +51,7 @@ class LLM:
         lora: str | os.PathLike[str] | None = None,
         mmproj: str | os.PathLike[str] | Literal[False] | None = None,
         image_max_tokens: int | None = None,
-        draft: bool | str | os.PathLike[str] | Model = True,
+        draft: Draft = True,
         **context_options: Unpack[ContextOptions],
     ) -> None:
         for_load = _given({"quantize": quantize, "lora": lora, "mmproj": mmproj})
@@ -60,10 +61,12 @@ class LLM:
         self.model = source if isinstance(source, Model) else load(source, **for_load)
         self._owns_model = self.model is not source
         self.defaults = sampling_defaults(self.model.metadata, self.model.name)
+        drafts_from = open_draft(draft, self.model)
+        context_options.setdefault("draft_head", False if isinstance(drafts_from, Model) else drafts_from)
         self.context = self.model.context(**context_options)
         decoder = decoder_of(self.context)
         self._store = decoder.store
-        self._drafting = Drafting(draft, self.model, decoder)
+        self._drafting = Drafting(drafts_from, self.model, decoder)
         self._scheduler: Scheduler | None = Scheduler(decoder, sum(self.model.bytes_per_token))
 
     @property
@@ -206,7 +209,7 @@ class LLM:
         return cast(Scheduler, scheduler)
 
     def _generation(self, request: Request, index: int = 0) -> Generation:
-        return Generation(request, self._open().decoder, index, self._drafting.new_drafter(request.dictated))
+        return Generation(request, self._open().decoder, index, self._drafting)
 
     def _generate(self, requests: Sequence[Request], names_prompts: bool = False) -> list[Completion]:
         return self._run([self._generation(request, i) for i, request in enumerate(requests)], names_prompts)

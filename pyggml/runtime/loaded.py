@@ -43,7 +43,7 @@ class LoadedModel:
         architecture = families.architecture_of(files)
         if issubclass(architecture, Bidirectional):
             raise ModelError(f"{files.name} is an encoder, which cannot generate; use pyggml.Encoder or `pyggml embed`")
-        if issubclass(architecture, DraftHead):
+        if is_draft_head(files):
             raise ModelError(f"{files.name} is a draft head, which cannot run alone; give it as draft= or -md")
         weight_bytes = sum(stored.nbytes for stored in files.tensors.values())
         free_bytes = available_memory()
@@ -180,6 +180,11 @@ class LoadedModel:
 
     def __repr__(self) -> str:
         return f"<Model {self.name!r}: {self.metadata['general.architecture']}, {self.n_layer} layers of {self.n_embd}>"
+
+
+def is_draft_head(files: ModelFiles) -> bool:
+    """Whether the file holds only a head, which drafts for another model."""
+    return issubclass(families.architecture_of(files), DraftHead)
 
 
 def _own_head(weights: Weights, network: Transformer) -> DraftHead | None:

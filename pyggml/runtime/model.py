@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 from pyggml.formats import ModelFiles, open_model
@@ -13,12 +13,14 @@ from pyggml.formats.mixes import as_mix
 from pyggml.formats.towers import TowerSource
 from pyggml.graph.graph import MAX_THREADS
 from pyggml.graph.types import ENCODABLE, Type, as_type
-from pyggml.kv.layouts import NO_LIMIT, CacheLayout, CacheSize, StateLayout
+from pyggml.kv.layouts import NO_LIMIT, CacheLayout, CacheSize, Layout, StateLayout
 from pyggml.kv.store import MAX_POSITION, Store
+from pyggml.nn.draft_head import DraftHead
 from pyggml.nn.step import Hook
 from pyggml.runtime.arguments import count, real
 from pyggml.runtime.context import Context
 from pyggml.runtime.forward.decoder import Decoder
+from pyggml.runtime.forward.head_runner import layouts_of
 from pyggml.runtime.inspect.interventions import Interventions
 from pyggml.runtime.lengths import MEMORY_SHARE, Lengths, default_lengths, given_lengths
 from pyggml.runtime.loaded import LoadedModel
@@ -45,6 +47,7 @@ class ContextOptions(TypedDict, total=False):
     hooks: Mapping[str, Hook] | None
     snapshot_bytes: int
     memory_share: float
+    draft_head: bool | DraftHead
 
 
 def load(
@@ -108,6 +111,7 @@ class Model(LoadedModel):
         hooks: Mapping[str, Hook] | None = None,
         snapshot_bytes: int = SNAPSHOT_BYTES,
         memory_share: float = MEMORY_SHARE,
+        draft_head: bool | DraftHead = True,
     ) -> Context:
         """A new, empty context with `n_ctx` cells for all its sequences, which computes `n_ubatch` tokens at a time.
 
@@ -116,20 +120,30 @@ class Model(LoadedModel):
         Window layers have cells for `n_seq_max` whole windows and a micro-batch, or all `n_ctx` with `swa_full`.
         K and V are f32, f16, bf16, q8_0 or q4_0. `n_kv` grows in steps of `n_pad`: 256, or 32 without `flash_attn`.
         Recurrent layers keep up to `snapshot_bytes` of earlier states, from which an `LLM` can resume a prefix.
+        The model's own `draft_head`, if it has one, follows every token, so that it can draft or be traced.
         """
+        head = self._head_for(draft_head)
+        layouts = self._layouts + layouts_of(head)
         options = _cache_options(n_ubatch, n_seq_max, type_k, type_v, swa_full, snapshot_bytes)
-        lengths = self._lengths(n_ctx, options, real("memory_share", memory_share, 0, 1))
+        lengths = self._lengths(n_ctx, layouts, options, real("memory_share", memory_share, 0, 1))
         size = dataclasses.replace(self._sized(options, lengths.n_ctx), short_length=self._short_length(n_ctx))
         n_threads = default_threads() if n_threads is None else count("n_threads", n_threads, 1, MAX_THREADS)
         flash_attn = bool(flash_attn)
         if n_pad is None:
             n_pad = 256 if flash_attn else 32
         n_pad = count("n_pad", n_pad)
-        self._check_memory(size)
+        _check_memory(size, layouts)
 
         network = self.network
         long_layouts = [block.layout for block in network.long.blocks] if network.long else []
-        store = Store(self._layouts, size, n_pad=n_pad, flash_attn=flash_attn, long_layouts=long_layouts)
+        store = Store(
+            layouts,
+            size,
+            n_pad=n_pad,
+            flash_attn=flash_attn,
+            long_layouts=long_layouts,
+            n_head_layer=len(layouts) - self.n_layer,
+        )
         interventions = Interventions(store)
         decoder = Decoder(
             network,
@@ -140,6 +154,7 @@ class Model(LoadedModel):
             flash_attn=flash_attn,
             n_trained=self._n_trained or MAX_POSITION,
             rounded=self._is_quantized,  # which round activations to 8 bits, so attention in 16 loses nothing
+            head=head,
         )
         context = Context(self, decoder, interventions, lengths)
         if hooks:
@@ -155,12 +170,23 @@ class Model(LoadedModel):
         type_k: Type | str = "f16",
         type_v: Type | str = "f16",
         swa_full: bool = False,
+        draft_head: bool | DraftHead = True,
     ) -> tuple[int, int]:
         """The bytes of K and of V that a context with these options would take."""
         options = _cache_options(n_ubatch, n_seq_max, type_k, type_v, swa_full, SNAPSHOT_BYTES)
-        return self._sized(options, self._lengths(n_ctx, options, MEMORY_SHARE).n_ctx).bytes(self._layouts)
+        layouts = self._layouts + layouts_of(self._head_for(draft_head))
+        return self._sized(options, self._lengths(n_ctx, layouts, options, MEMORY_SHARE).n_ctx).bytes(layouts)
 
-    def _lengths(self, n_ctx: int | None, options: CacheSize, memory_share: float) -> Lengths:
+    def _head_for(self, draft_head: bool | DraftHead) -> DraftHead | None:
+        if isinstance(draft_head, DraftHead):
+            return draft_head
+        if not isinstance(draft_head, bool):
+            raise TypeError(f"draft_head must be True or False, not {draft_head!r:.40}; give a file as an LLM's draft=")
+        return self.draft_head if draft_head else None
+
+    def _lengths(
+        self, n_ctx: int | None, layouts: Sequence[Layout], options: CacheSize, memory_share: float
+    ) -> Lengths:
         n_ctx = 0 if n_ctx is None else count("n_ctx", n_ctx, 0, MAX_POSITION - 1)
         if n_ctx:
             return given_lengths(n_ctx, self._max_positions)
@@ -168,7 +194,7 @@ class Model(LoadedModel):
         def bytes_of(n_cells: int) -> int:
             size = self._sized(options, n_cells)
             per_cell = _TABLE_BYTES_PER_CELL + size.n_ubatch * _MASK_BYTES
-            return sum(size.bytes(self._layouts)) + n_cells * per_cell
+            return sum(size.bytes(layouts)) + n_cells * per_cell
 
         free_bytes = min(self._bytes_left_by_weights, available_memory())
         if any(isinstance(layout, StateLayout) for layout in self._layouts):
@@ -189,21 +215,22 @@ class Model(LoadedModel):
             return network.short_length
         return 0 if n_ctx > network.short_length else NO_LIMIT
 
-    def _check_memory(self, size: CacheSize) -> None:
-        import psutil
-
-        needed = sum(size.bytes(self._layouts)) + size.n_ctx * _TABLE_BYTES_PER_CELL
-        memory = psutil.virtual_memory().total
-        if needed > memory:
-            raise MemoryError(
-                f"a cache of {size.n_ctx:,} cells takes {needed / 2**30:,.1f} GiB, but this machine has "
-                f"{memory / 2**30:,.1f}; use a smaller n_ctx, or q8_0 for type_k and type_v"
-            )
-
     def __reduce__(self) -> tuple[Any, ...]:
         if self._reload is None:
             raise TypeError("only a model from pyggml.load can be pickled")
         return self._reload, ()
+
+
+def _check_memory(size: CacheSize, layouts: Sequence[Layout]) -> None:
+    import psutil
+
+    needed = sum(size.bytes(layouts)) + size.n_ctx * _TABLE_BYTES_PER_CELL
+    memory = psutil.virtual_memory().total
+    if needed > memory:
+        raise MemoryError(
+            f"a cache of {size.n_ctx:,} cells takes {needed / 2**30:,.1f} GiB, but this machine has "
+            f"{memory / 2**30:,.1f}; use a smaller n_ctx, or q8_0 for type_k and type_v"
+        )
 
 
 def _cache_options(

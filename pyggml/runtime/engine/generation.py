@@ -9,6 +9,7 @@ from pyggml.runtime.engine.request import Request
 from pyggml.runtime.engine.strategy import Results, Strategy
 from pyggml.runtime.forward.decoder import Decoder
 from pyggml.runtime.forward.run import Run
+from pyggml.runtime.speculate.drafting import Drafting
 from pyggml.runtime.speculate.drafts import Drafter
 
 
@@ -19,10 +20,10 @@ class Generation(Strategy):
     row is valid too. So a draft decides how many tokens a pass gives, and never which.
     """
 
-    def __init__(self, request: Request, decoder: Decoder, label: int, drafter: Drafter | None) -> None:
+    def __init__(self, request: Request, decoder: Decoder, label: int, drafting: Drafting) -> None:
         super().__init__(request, decoder, label)
         self.outputs = request.outputs
-        self._drafter = drafter
+        self._drafter = drafting.new_drafter(request.dictated, self.sequence)
         self._draft: list[int] = []
 
     def first_wanted(self) -> int:

@@ -25,11 +25,13 @@ from pyggml.kv.cells import CellTable
 from pyggml.kv.sequence import CachedSequence
 from pyggml.kv.store import MAX_POSITION, Store
 from pyggml.nn.attention import WEIGHTS
+from pyggml.nn.draft_head import DraftHead
 from pyggml.nn.recurrent import STATES
 from pyggml.nn.step import Hook, Inputs, Pass, Step
 from pyggml.nn.transformer import Transformer
 from pyggml.runtime.forward.folding import fold, survey
 from pyggml.runtime.forward.graphs import Outputs, PassGraph
+from pyggml.runtime.forward.head_runner import DRAFT_OUTPUT, HeadRunner
 from pyggml.runtime.forward.inputs import InputBuffers
 from pyggml.runtime.forward.picture_inputs import PictureInputs, open_mask
 from pyggml.runtime.forward.run import Run, micro_batches
@@ -73,6 +75,7 @@ class Decoder:
         flash_attn: bool,
         n_trained: int,
         rounded: bool,
+        head: DraftHead | None = None,
     ) -> None:
         self.network = network
         self.store = store
@@ -90,6 +93,7 @@ class Decoder:
         n_rows = max(self.n_ubatch, 2, MAX_WHOLE_PICTURE if self.needs_whole_pictures else 0)
         self._inputs = InputBuffers(store, n_rows, network.n_embd)
         self._picture_inputs = PictureInputs(self._inputs, store.full, has_grid=network.has_grid_positions)
+        self.head = head and HeadRunner(head, store, self._inputs, n_threads=n_threads, flash=flash_attn)
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._arena = Arena()
         self._graphs: dict[object, PassGraph] = {}  # least recently used first
@@ -188,6 +192,10 @@ class Decoder:
             if picture_width and self.network.sees_both_ways(table_inputs.table.window):
                 open_mask(table_inputs, runs, n_kv)
             shape += (n_kv,)
+        if self.head:
+            self.head.place(runs)
+            if self._watches(DRAFT_OUTPUT, outputs):
+                self.head.fill_masks(n_tokens, shape[-len(inputs.tables) :])
 
         graph = self._graphs.pop(shape, None) or self._build(*shape)
         self._graphs[shape] = graph
@@ -294,15 +302,7 @@ class Decoder:
         if not (hooks or traced or outputs.every_node):
             with contextlib.suppress(NotRepeatableError):
                 return self._build_folded(network, inputs, outputs)
-        shared = Pass(
-            self.store,
-            inputs,
-            hooks,
-            traced,
-            flash=self._flash_attn,
-            all_rows=bool(intervened),
-            rounded=self._rounded,
-        )
+        shared = self._pass(inputs, outputs, hooks, all_rows=bool(intervened))
         return PassGraph(Graph(_arena=self._arena), self._run_network(network, shared), outputs, shared)
 
     def _build_folded(self, network: Transformer, inputs: Inputs, outputs: Outputs) -> PassGraph:
@@ -312,7 +312,7 @@ class Decoder:
             repeats = repeats[:-1]  # the last block drops rows, or ends at its writes to the cache
         if not repeats:
             raise NotRepeatableError("no two blocks are alike")
-        shared = self._plain_pass(inputs)
+        shared = self._pass(inputs, outputs, {})
         folded = fold(network, shared, self._run_network, repeats)
         graph = Graph(*folded.roots, _arena=self._arena)
         pass_graph = PassGraph(graph, folded.logits, outputs, shared)
@@ -325,12 +325,25 @@ class Decoder:
         key = network, from_tokens, picture_width
         if key not in self._surveys:
             inputs = self._sample_inputs(from_tokens=from_tokens)
-            shared = self._plain_pass(self._picture_inputs.added_to(inputs, picture_width))
+            shared = self._pass(self._picture_inputs.added_to(inputs, picture_width), Outputs(), {})
             self._surveys[key] = survey(network, shared, self._run_network)
         return self._surveys[key]
 
-    def _plain_pass(self, inputs: Inputs) -> Pass:
-        return Pass(self.store, inputs, {}, (), flash=self._flash_attn, rounded=self._rounded)
+    def _pass(
+        self, inputs: Inputs, outputs: Outputs, hooks: Mapping[str, Sequence[Hook]], *, all_rows: bool = False
+    ) -> Pass:
+        if self.head:
+            all_rows = all_rows or self.head.has_cache or DRAFT_OUTPUT in (*hooks, *outputs.traced)
+        return Pass(
+            self.store,
+            inputs,
+            hooks,
+            outputs.traced,
+            flash=self._flash_attn,
+            all_rows=all_rows,
+            rounded=self._rounded,
+            has_logits=outputs.logits or outputs.hidden or bool(outputs.traced),
+        )
 
     def _sample_inputs(self, *, from_tokens: bool) -> Inputs:
         n_kv = [inputs.table.n_kv(self.store.n_pad) for inputs in self._inputs.tables]
@@ -338,14 +351,18 @@ class Decoder:
 
     def _sample_graph(self, hooks: Mapping[str, Sequence[Hook]]) -> dict[str, Tensor]:
         """Every named tensor of a graph for two tokens, which is built but not run."""
-        shared = Pass(self.store, self._sample_inputs(from_tokens=True), hooks, (), flash=False)
+        shared = Pass(self.store, self._sample_inputs(from_tokens=True), hooks, (), flash=False, all_rows=True)
         self._run_network(self.network, shared)
         return shared.tensors
 
     def _run_network(self, network: Transformer, shared: Pass) -> Tensor:
-        if (tokens := shared.inputs.tokens) is None:
-            x = self._inputs.embeddings.first(network.n_embd, shared.inputs.positions.ne[0])
-        else:
-            x = network.embed(tokens)
         with self._inputs.stale():
-            return network(x, Step(shared))
+            logits = network(self._embedded(network.embed, shared.inputs), Step(shared))
+            if self.head:
+                self.head.follow(shared, self._embedded(self.head.head.embed, shared.inputs))
+        return logits
+
+    def _embedded(self, embed: Callable[[Tensor], Tensor], inputs: Inputs) -> Tensor:
+        if inputs.tokens is None:
+            return self._inputs.embeddings.first(self.network.n_embd, inputs.positions.ne[0])
+        return embed(inputs.tokens)

@@ -10,12 +10,13 @@ import pyggml as gg
 from pyggml.graph.graph import product_times
 from pyggml.runtime.speculate.drafts import Drafter
 from tests.formats.files import REFERENCE
+from tests.formats.files import NEWER_MODELS
 from tests.runtime.reference import EXACT, changed, model, random_tokens
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 PROMPT = random_tokens(20, 0)
 FEW_TOKENS = dict.fromkeys((300, 301), 6.0)  # a bias under which random weights repeat themselves, but not always
-CACHES = ["llama", "gemma3", "deepseek-v3", "qwen3.5"]
+CACHES = [*NEWER_MODELS, "llama", "gemma3", "deepseek-v3", "qwen3.5"]
 
 
 def pair(name, draft=True, **options):
@@ -173,8 +174,8 @@ def test_what_a_schema_dictates_is_drafted(name, passes):
 
 
 def test_a_draft_model_guesses_from_a_shortlist_until_the_text_leaves_it(monkeypatch):
-    for module in ("pyggml.nn.transformer", "pyggml.runtime.speculate.draft_model"):
-        monkeypatch.setattr(f"{module}.SHORTLIST", 200)
+    monkeypatch.setattr("pyggml.runtime.speculate.shortlist.N_FIRST", 200)
+    monkeypatch.setattr("pyggml.runtime.speculate.shortlist.CHARACTERS", "")
     guessed, guess = [], Drafter.guess
     monkeypatch.setattr(Drafter, "guess", lambda *arguments: guessed.append(guess(*arguments)) or guessed[-1])
     drafting, plain = pair("llama", draft=changed("llama"))
@@ -188,11 +189,11 @@ def test_a_draft_model_guesses_from_a_shortlist_until_the_text_leaves_it(monkeyp
     assert max(itertools.chain(*guessed)) >= 200
 
 
-def test_the_shortlists_logits_are_the_first_of_the_whole(monkeypatch):
-    monkeypatch.setattr("pyggml.nn.transformer.SHORTLIST", 200)
-    network = gg.load(REFERENCE / "llama", lora=REFERENCE / "lora-llama", repack=False).network
-    states = gg.tensor(np.random.default_rng(0).standard_normal((3, network.n_embd), np.float32))
-    np.testing.assert_array_equal(network.shortlisted.logits(states).numpy(), network.logits(states).numpy()[:, :200])
+def test_the_shortlists_logits_are_those_of_the_whole():
+    output = gg.load(REFERENCE / "llama", lora=REFERENCE / "lora-llama", repack=False).network.output
+    states = gg.tensor(np.random.default_rng(0).standard_normal((3, output.weight.ne[0]), np.float32))
+    ids = [*range(200), 207, 383]
+    np.testing.assert_array_equal(output.rows(ids)(states).numpy(), output(states).numpy()[:, ids])
 
 
 def test_a_step_is_priced_by_the_weights_type():
