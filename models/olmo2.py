@@ -34,6 +34,10 @@ class Olmo2(nn.Transformer):
         ffn = nn.FeedForward(weights, self.n_embd, weights.size("feed_forward_length"))
         return nn.Block(weights, index, Attention(weights, index), ffn, pre_norms=False, post_norms=True)
 
+    @classmethod
+    def assumed_by_llama_cpp(cls, keys: dict[str, Any]) -> dict[str, Any]:
+        return super().assumed_by_llama_cpp(keys) | {"rope.freq_base_swa": keys.get("rope.freq_base", 1e4)}
+
 
 class Checkpoint(nn.Checkpoint):
     """Olmo 2."""
@@ -44,6 +48,12 @@ class Checkpoint(nn.Checkpoint):
     )  # fmt: skip
     names = {"post_attention_layernorm": "post_attention_norm", "post_feedforward_layernorm": "post_ffw_norm"}
     rope_types = ("default", "linear", "yarn")
+
+    def tie_embeddings(self, tensors: dict[str, nn.StoredTensor]) -> None:
+        """llama.cpp needs this family's output layer, even if it is tied."""
+        super().tie_embeddings(tensors)
+        if self.config.get("tie_word_embeddings", bool, False):
+            tensors.setdefault("output.weight", tensors["token_embd.weight"])
 
 
 class Olmo3Checkpoint(Checkpoint):

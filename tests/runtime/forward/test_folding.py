@@ -11,11 +11,12 @@ from pyggml_models.llama import Llama
 import pyggml as gg
 from pyggml.formats import StoredTensor, open_model
 from pyggml.runtime.forward import decoder
-from tests.formats.files import REFERENCE
+from tests.formats.files import NEWER_MODELS, REFERENCE
 from tests.models import variants
 
 FAMILIES = sorted(file.parent.name for file in REFERENCE.glob("*/model.gguf") if "lora" not in file.parent.name)
 FAMILIES.remove("gemma4")  # whose blocks share keys and values
+FAMILIES += NEWER_MODELS
 TOKENS = variants.TOKENS
 TIMES = 3
 
