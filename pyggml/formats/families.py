@@ -14,6 +14,8 @@ from pyggml.formats.hf.tower_checkpoint import TowerCheckpoint
 from pyggml.formats.settings import Settings
 from pyggml.formats.stored import ModelFiles
 
+HOW_TO_ADD = "docs/adding-a-model.md shows how to add one"
+
 _NEVER_READ_BY_LLAMA_CPP = ("rope.scaling.yarn_attn_factor",)  # in the families that pyggml has
 
 
@@ -21,13 +23,11 @@ def _tables() -> Any:
     return importlib.import_module("pyggml_models")
 
 
-def _registered(table: dict[str, Any], settings: Settings, key: str, adder: str = "register") -> Any:
+def _registered(table: dict[str, Any], settings: Settings, key: str, what: str) -> Any:
+    """The table's entry for the name under `key`. A refusal says `what` the file is."""
     name = settings.get(key, str)
     if name not in table:
-        raise settings.error(
-            f"{key.replace('general.', 'the ')} {name!r:.60} is not supported; these are: {', '.join(sorted(table))}. "
-            f"pyggml_models.{adder} adds your own"
-        )
+        raise settings.error(f"this is {what} {name!r:.60}, which is not supported; {HOW_TO_ADD}")
     return table[name]
 
 
@@ -35,12 +35,13 @@ def architecture_of(files: ModelFiles) -> Any:
     """The class that runs the model."""
     if files.metadata.get("general.architecture") == "clip":
         raise files.settings.error("this is a vision tower: give it as mmproj= or --mmproj, with its text model")
-    return _registered(_tables().ARCHITECTURES, Settings(files.metadata, files.name), "general.architecture")
+    settings = Settings(files.metadata, files.name)
+    return _registered(_tables().ARCHITECTURES, settings, "general.architecture", "a GGUF model of the architecture")
 
 
 def checkpoint_for(config: Settings) -> Checkpoint:
     """The translation of a checkpoint with this config.json, which is refused now if it is not supported."""
-    architecture, translation = _registered(_tables().CHECKPOINTS, config, "model_type")
+    architecture, translation = _registered(_tables().CHECKPOINTS, config, "model_type", "a checkpoint of the type")
     checkpoint: Checkpoint = translation(architecture, config)
     checkpoint.settings  # noqa: B018 - checks them
     return checkpoint
@@ -50,7 +51,7 @@ def tower_of(files: ModelFiles) -> Any:
     """The class that runs the tower in an mmproj file."""
     settings = Settings(files.metadata, files.name)
     key = "clip.vision.projector_type" if "clip.vision.projector_type" in settings else "clip.projector_type"
-    return _registered(_tables().TOWERS, settings, key, "register_tower")
+    return _registered(_tables().TOWERS, settings, key, "a vision tower of the projector type")
 
 
 def tower_checkpoint_for(config: Settings) -> Callable[[Path, int], TowerCheckpoint] | None:

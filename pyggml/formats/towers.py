@@ -126,7 +126,8 @@ class TowerSource:
             raise self._blind("it is a text model; use one with a vision tower, such as SmolVLM", NoTowerError)
         translation = families.tower_checkpoint_for(config)
         if translation is None:
-            raise self._blind(f"the vision tower of {config.get('model_type', str)!r:.60} is not supported")
+            model_type = config.get("model_type", str)
+            raise self._blind(f"the vision tower of {model_type!r:.60} is not supported; {families.HOW_TO_ADD}")
 
         def read() -> ModelFiles:
             if snapshot := Snapshot.holding(folder):

@@ -38,7 +38,7 @@ def test_wrong_weights_are_named(tensors, message):
 @pytest.mark.parametrize(
     ("name", "key", "value", "message"),
     [
-        ("llama", "general.architecture", "mamba", "'mamba' is not supported; these are: .*deepseek2"),
+        ("llama", "general.architecture", "mamba", "the architecture 'mamba', which is not supported; docs/adding"),
         ("llama", "llama.block_count", 1, "no use for 9 of the weights"),
         ("llama", "llama.block_count", 2**31 - 1, "blk.2.attn_q.weight is missing"),
         ("llama", "llama.attention.head_count_kv", 3, "4 heads cannot share 3"),
