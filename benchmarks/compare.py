@@ -52,6 +52,8 @@ CASES = [
     Case("mla-4layer", "Q4_0", depth=4096),
     Case("llama-135m", "Q4_0", n_seq=8),
     Case("llama-135m", "BF16"),
+    Case("granite-4.0-h-1b", "Q4_K_M"),
+    Case("granite-4.0-h-350m", "Q4_K_M"),
 ]
 
 

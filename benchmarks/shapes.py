@@ -91,6 +91,21 @@ def qwen35_08b():
     return "qwen35", keys | {f"ssm.{key}": value for key, value in ssm.items()}, layers
 
 
+def granite_hybrid(n_layer, attending, width, hidden):
+    """Granite 4.0-H without experts. Its layers have Mamba-2, but for the `attending` ones."""
+    _, keys, (attention,) = llama(1, 100352, width, hidden, 12, 4, width // 12)
+    inner = 2 * width
+    channels = inner + 2 * 128
+    ssm = {"conv_kernel": 4, "state_size": 128, "group_count": 1, "time_step_rank": 48, "inner_size": inner}
+    keys |= {f"ssm.{key}": value for key, value in ssm.items()}
+    keys |= {"embedding_scale": 12.0, "residual_scale": 0.22, "logit_scale": 6.0, "rope.scaling.finetuned": False}
+    keys["attention.head_count_kv"] = [4 if index in attending else 0 for index in range(n_layer)]
+    mamba = {"attn_norm": (width,), "ssm_in": (inner + channels + 48, width), "ssm_out": (width, inner)}
+    mamba |= {"ssm_conv1d": (channels, 4), "ssm_conv1d.bias": (channels,), "ssm_norm": (inner,)}
+    mamba |= {"ssm_a": (48, 1), "ssm_d": (48, 1), "ssm_dt.bias": (48,)} | feed_forward(width, hidden)
+    return "granitehybrid", keys, [attention if index in attending else mamba for index in range(n_layer)]
+
+
 def with_next_block(architecture, keys, layers):
     """The same model with a draft head: one more block like its last."""
     width = keys["embedding_length"]
@@ -126,6 +141,8 @@ SHAPES = {
     "mla-4layer": mla_4layer(),
     "qwen3.5-0.8b": qwen35_08b(),
     "qwen3.5-0.8b-mtp": with_next_block(*qwen35_08b()),
+    "granite-4.0-h-350m": granite_hybrid(32, (10, 13, 17, 27), 768, 2048),
+    "granite-4.0-h-1b": granite_hybrid(40, (5, 15, 25, 35), 1536, 4096),
     "qwen3-moe-3layer": qwen3_moe_3layer(),  # of Qwen3-30B-A3B
     "gpt-oss-2layer": gpt_oss_2layer(),  # of gpt-oss-20b
 }
@@ -138,20 +155,21 @@ def tensors_of(architecture, keys, layers):
     shapes |= {"output": vocabulary} if architecture in ("qwen3moe", "gpt-oss") else {}
     for index, layer in enumerate(layers):
         shapes |= {f"blk.{index}.{name}": shape for name, shape in layer.items()}
-    return {name if name.endswith((".bias", "ssm_a")) else f"{name}.weight": shape for name, shape in shapes.items()}
+    bare = ".bias", "ssm_a", "ssm_d"
+    return {name if name.endswith(bare) else f"{name}.weight": shape for name, shape in shapes.items()}
 
 
 def is_matrix(name, shape):
     """The others stay F32."""
-    return len(shape) > 1 and not re.search("bias|gate_inp|conv1d", name)
+    return len(shape) > 1 and not re.search("bias|gate_inp|conv1d|ssm_[ad]$", name)
 
 
 def start_file(path, architecture, keys, layers, types):
     """A writer that waits for the tensors' data."""
     writer = gguf.GGUFWriter(path, architecture)
+    adders = {int: writer.add_uint32, float: writer.add_float32, bool: writer.add_bool, list: writer.add_array}
     for key, value in (keys | {"block_count": len(layers)}).items():
-        add = {int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}[type(value)]
-        add(f"{architecture}.{key}", value)
+        adders[type(value)](f"{architecture}.{key}", value)
     writer.add_tokenizer_model("none")
     for name, shape in tensors_of(architecture, keys, layers).items():
         in_bytes = gguf.quant_shape_to_byte_shape(shape, types[name])
