@@ -211,17 +211,19 @@ class Weights:
             raise self.error(f"{key} has {len(value)} entries for {n_blocks} blocks")
         return Settings({name: np.asarray(value[self.index]).tolist()}, self._settings.origin)
 
-    def window(self, index: int, *, period: int = 0, default: int = 0) -> int | None:
+    def window(self, index: int, *, period: int = 0, default: int = 0, full_first: bool = False) -> int | None:
         """The window of a block, or None if it sees everything.
 
-        Unless the file has a pattern of its own, the last block of each `period` sees everything.
+        Unless the file has a pattern of its own, the last block of each `period` sees everything, or with
+        `full_first` the first.
         """
         key = "attention.sliding_window_pattern"
         if isinstance(self._settings.values.get(f"{self._architecture}.{key}"), list | np.ndarray):
             windowed = self.block(index).flag(key, True)
         else:
             period = self.setting(key, int, period)
-            windowed = not period or index % period < period - 1
+            full_at = 0 if full_first else period - 1
+            windowed = not period or index % period != full_at
         if not windowed:
             return None
         return self.setting("attention.sliding_window", int, default) or None

@@ -43,10 +43,17 @@ def has_modules(folder: Path) -> bool:
 
 
 def with_modules(files: ModelFiles) -> ModelFiles:
-    """A checkpoint with its pooling and later stages, or with the usual ones if it states none. GGUF is unchanged."""
-    folder = files.folder
-    if not folder:
-        return files
+    """A checkpoint with its pooling and later stages, or with the usual ones if it states none. GGUF has its own."""
+    if files.folder:
+        files = _with_saved_modules(files, files.folder)
+    sizes: dict[str, int] = {}  # by which llama.cpp finds the dense layers
+    for name in ("dense_2", "dense_3"):
+        if weight := files.tensors.get(f"{name}.weight"):
+            sizes |= {f"{name}_feat_in": weight.ne[0], f"{name}_feat_out": weight.ne[-1]}
+    return files.changed(sizes)
+
+
+def _with_saved_modules(files: ModelFiles, folder: Path) -> ModelFiles:
     keys: dict[str, Any] = {"version": 1, "stages": []} | text_keys(folder) | _prompt_keys(folder)
     tensors = dict(files.tensors)
     for kind, path in modules(folder):

@@ -42,6 +42,21 @@ def is_encoder(source: Source | ModelFiles) -> bool:
     return issubclass(families.architecture_of(files), Bidirectional)
 
 
+def llama_cpp_embeds_alike(files: ModelFiles) -> bool:
+    """Whether llama.cpp has the pooling and the dense stages of these files, which come from `with_modules`."""
+    if not files.settings.get("pooling_type", int, 1):
+        return False
+    dense = sorted(name for name in files.tensors if name.startswith("dense_"))
+    if not dense:
+        return True
+    architecture = families.architecture_of(files)
+    if not (issubclass(architecture, Bidirectional) and architecture.llama_cpp_projects):
+        return False
+    is_linear = set(files.metadata.get(f"{PREFIX}stages", [])) <= {"dense.identity", "normalize"}
+    keeps_width = files.settings.get("dense_3_feat_out", int, 0) == files.settings.size("embedding_length")
+    return dense == ["dense_2.weight", "dense_3.weight"] and is_linear and keeps_width
+
+
 class Encoder:
     """Embeds texts, or scores them against a query, with the pooling and the length limit that the model's files state.
 
@@ -68,15 +83,20 @@ class Encoder:
         n_positions = weights.size("context_length")
         self.max_tokens = min(settings.size("max_length", n_positions), n_positions)
         self.is_reranker = _reranks(weights, both_ways)
-        stages = Settings({"pooling": ["cls"], "stages": []}, files.name) if self.is_reranker else settings
+        network = architecture(weights) if both_ways else None
+        if network and "version" not in settings:
+            self.prompts |= network.usual_prompts
+        stages = settings
+        if network and self.is_reranker:
+            stages = Settings({"pooling": [network.classifier_pooling], "stages": []}, files.name)
         self._pooling = Pooling(stages, weights, "mean" if both_ways else "lasttoken")
         self._finish = self._pooling.finish
         self.n_embd = self._pooling.n_embd
         self._n_outputs = self.n_embd
 
         self._states: BothWays | Causal | None
-        if both_ways:
-            self._load_encoder(architecture(weights), weights)
+        if network:
+            self._load_encoder(network, weights)
         else:
             self._load_decoder(files)
         self._framer = Framer(
@@ -140,9 +160,8 @@ class Encoder:
         if query is None and items and isinstance(items[0], list | np.ndarray | array):
             return [self._given_ids(index, ids, truncate) for index, ids in enumerate(items)]
         if prompt_name is not None and (prompt is not None or prompt_name not in self.prompts):
-            raise ValueError(
-                f"give a prompt or else the name of one; this model has: {', '.join(self.prompts) or 'none'}"
-            )
+            names = ", ".join(self.prompts) or "none, so put the prefix that its card asks for before each text"
+            raise ValueError(f"give a prompt or else the name of one; this model has: {names}")
         if prompt is None:
             prompt = self.prompts.get(prompt_name or "", self._default_prompt)
         for index, text in enumerate(items):
@@ -160,7 +179,7 @@ class Encoder:
             raise Error("this encoder was in use by another thread when the process forked; load it again")
         self._process = os.getpid()
         pooled = np.empty((len(texts), self._pooling.n_pooled), np.float32)
-        for batch in pack([len(text.ids) for text in texts], BATCH_TOKENS, states.max_texts):
+        for batch in pack([len(text.ids) for text in texts], states.batch_tokens, states.max_texts):
             with self._lock:
                 rows = states([texts[index] for index in batch])
                 end = 0

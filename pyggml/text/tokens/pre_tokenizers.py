@@ -11,6 +11,7 @@ class Scheme(NamedTuple):
     patterns: tuple[str, ...]
     whole_words: bool = False  # a word that is itself in the vocabulary is that token, whatever the merges would give
     add_bos: bool = False  # for a file that does not say
+    nfc: bool = False  # likewise: whether letters are joined with their accents first
 
 
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -82,6 +83,7 @@ ALIASES = {
     "glm4": SCHEMES["llama-bpe"]._replace(add_bos=False),
     **dict.fromkeys(("smaug-bpe", "chatglm-bpe"), SCHEMES["dbrx"]),
     "deepseek-r1-qwen": SCHEMES["qwen2"],
+    "modern-bert": SCHEMES["gpt-2"]._replace(nfc=True),
     "pixtral": SCHEMES["tekken"],
 }
 
