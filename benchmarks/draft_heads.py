@@ -3,8 +3,8 @@
     python benchmarks/draft_heads.py MODEL.gguf [--rounds N]
 
 The answers are a simulation, for files with random weights. All the arithmetic is real, but the answer is a script that
-never repeats itself, and each guess is replaced by one that is right with the given chance. The head that is never right
-claims to be sure, which is the worst case.
+never repeats itself, and each guess is replaced by one that is right with the given chance. The head that is never
+right claims to be sure, which is the worst case.
 """
 
 import argparse

@@ -9,8 +9,7 @@ import pytest
 import pyggml as gg
 from pyggml.graph.graph import product_times
 from pyggml.runtime.speculate.drafts import Drafter
-from tests.formats.files import REFERENCE
-from tests.formats.files import NEWER_MODELS
+from tests.formats.files import NEWER_MODELS, REFERENCE
 from tests.runtime.reference import EXACT, changed, model, random_tokens
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
