@@ -12,7 +12,7 @@ from pyggml import nn
 
 __all__ = ["register", "register_tower"]
 
-ARCHITECTURES: dict[str, type[nn.Transformer]] = {}  # by GGUF's general.architecture
+ARCHITECTURES: dict[str, type[nn.Transformer | nn.DraftHead]] = {}  # by GGUF's general.architecture
 CHECKPOINTS: dict[str, tuple[str, type[nn.Checkpoint]]] = {}  # by model_type: the architecture, and the translation
 UPGRADES: dict[str, Callable[[nn.ModelFiles], nn.ModelFiles]] = {}
 TOWERS: dict[str, type[nn.Tower]] = {}  # by GGUF's clip.projector_type
@@ -22,7 +22,7 @@ INNER_TOWERS: dict[str, Callable[[nn.ModelFiles], nn.ModelFiles]] = {}  # by the
 
 def register(
     name: str,
-    architecture: type[nn.Transformer],
+    architecture: type[nn.Transformer | nn.DraftHead],
     *,
     checkpoints: Mapping[str, type[nn.Checkpoint]] | None = None,
     upgrade: Callable[[nn.ModelFiles], nn.ModelFiles] | None = None,
@@ -31,8 +31,10 @@ def register(
 
     `checkpoints` has a subclass of `nn.Checkpoint` for each `model_type` that translates to it. `upgrade` brings files
     in an older or another converter's layout up to date. Registering a name again replaces only what is given.
+    A draft head that comes in a file of its own is a subclass of `nn.DraftHead` instead.
     """
-    if not (isinstance(name, str) and isinstance(architecture, type) and issubclass(architecture, nn.Transformer)):
+    is_network = isinstance(architecture, type) and issubclass(architecture, nn.Transformer | nn.DraftHead)
+    if not (isinstance(name, str) and is_network):
         raise TypeError(f"register takes a name and a subclass of nn.Transformer, not {name!r} and {architecture!r}")
     checkpoints = dict(checkpoints or {})
     if not all(isinstance(value, type) and issubclass(value, nn.Checkpoint) for value in checkpoints.values()):

@@ -15,6 +15,7 @@ from pyggml.cli.options import Source
 from pyggml.cli.outputs import Force, check_output, files_of, model_files_at
 from pyggml.cli.terminal import note, progress_bar, size
 from pyggml.formats import ModelFiles, families, open_model
+from pyggml.formats.draft_heads import without_head
 from pyggml.formats.gguf.tower_names import tower_name
 from pyggml.formats.mixes import MIXES, as_mix
 from pyggml.formats.towers import NoTowerError, TowerSource, converted_tower
@@ -36,6 +37,7 @@ def convert(
     """Write a model as a GGUF file, and any vision tower as mmproj-OUTPUT. llama.cpp also runs them."""
     from pyggml.formats.hf.sentence_transformers import with_modules
     from pyggml.runtime.embed.encoder import is_encoder
+    from pyggml.runtime.loaded import is_draft_head
 
     mix = as_mix(outtype)
     if destination and outfile:
@@ -57,8 +59,9 @@ def convert(
     if embeds:
         gg.Encoder(source).close()
         files = with_modules(files)
-    else:
+    elif not is_draft_head(files):  # which can be checked only beside its model
         tower = _checked_tower(source, files, False if no_mmproj else mmproj)
+        files = _without_broken_head(files)
     tower_path = path.with_name(tower_name(path.name))
     if tower:
         for output in (path, tower_path):
@@ -90,6 +93,17 @@ def _checked_tower(source: str, files: ModelFiles, mmproj: str | Literal[False] 
     return TowerSource(files, mmproj).open()
 
 
+def _without_broken_head(files: ModelFiles) -> ModelFiles:
+    """llama.cpp refuses a file that declares a draft head and has only a part of it."""
+    bare = without_head(files)
+    with gg.Model(files) as model:
+        if model.draft_head or not model.network.has_next_block:
+            return files
+    if len(bare.tensors) < len(files.tensors):
+        note("warning: the draft head is incomplete or does not fit the model, so it is left out")
+    return bare
+
+
 def _tokenizer_keys(files: ModelFiles) -> dict[str, Any]:
     """A checkpoint's tokenizer as GGUF metadata. A GGUF file has that already."""
     from pyggml.text.tokens.export import gguf_keys
@@ -105,16 +119,15 @@ def _tokenizer_keys(files: ModelFiles) -> dict[str, Any]:
 
 
 def _warn_of_losses(original: ModelFiles, converted: ModelFiles, *, embeds: bool) -> None:
+    from pyggml.runtime.embed.encoder import llama_cpp_embeds_alike
+
     quantized = [name for name, tensor in original.tensors.items() if tensor.type.is_quantized]
     if any(original.tensors[name].type is not converted.tensors[name].type for name in quantized):
         note("warning: the weights are already quantized; converting the original would be more accurate")
     for key in families.ignored_by_llama_cpp(converted.metadata):
         note(f"warning: llama.cpp ignores {key}, so only pyggml will run this file exactly")
-    if embeds:
-        has_own_pooling = not original.settings.get("pooling_type", int, 1)
-        has_dense_stages = any(name.startswith("dense_") for name in original.tensors)
-        if has_own_pooling or has_dense_stages:
-            note("warning: llama.cpp lacks this model's pooling or dense stages, so only pyggml will run this file")
+    if embeds and not llama_cpp_embeds_alike(original):
+        note("warning: llama.cpp lacks this model's pooling or dense stages, so only pyggml will run this file")
 
 
 def _write(files: ModelFiles, path: Path, *, force: bool) -> None:

@@ -22,6 +22,7 @@ def inspect(
 ) -> None:
     """Show a model's metadata and tensors, and the memory that its weights and KV cache take."""
     from pyggml.runtime.embed.encoder import is_encoder
+    from pyggml.runtime.loaded import is_draft_head
 
     files = open_model(source, quantize=options.quantize)
     report: dict[str, Any] = {
@@ -34,13 +35,17 @@ def inspect(
         "n_params": sum(math.prod(tensor.ne) for tensor in files.tensors.values()),
         "weights_bytes": sum(tensor.nbytes for tensor in files.tensors.values()),
         "sees": False,
+        "draft_head": False,
     }
     try:
         if is_encoder(files):
             gg.Encoder(source).close()
             report |= {"n_ctx": None, "kv_cache_bytes": 0, "error": None}
+        elif is_draft_head(files):
+            report |= {"n_ctx": None, "kv_cache_bytes": 0, "error": None, "draft_head": True}
         else:
             model = options.load(source)
+            report["draft_head"] = model.draft_head is not None
             report |= _cache(model, options) | {"sees": model.sees, "error": None}
     except gg.ModelError as error:  # a file that we cannot run is still worth looking at
         report |= {"n_ctx": None, "kv_cache_bytes": None, "error": str(error)}
@@ -87,6 +92,11 @@ def _as_text(report: dict[str, Any]) -> str:
     elif report["n_ctx"]:
         lines.append(f"  KV cache    {size(report['kv_cache_bytes'])} for {report['n_ctx']:,} tokens")
         lines.append(f"  together    {size(report['weights_bytes'] + report['kv_cache_bytes'])}")
+    if report["draft_head"]:
+        use = (
+            "yes, and it drafts by default" if report["n_ctx"] else "that is all it is: give it as -md, with its model"
+        )
+        lines.append(f"  draft head  {use}")
     if report["sees"]:
         lines.append("  pictures    yes, with a vision tower that these figures leave out")
     return "\n".join(lines) + "\n"

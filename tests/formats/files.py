@@ -16,7 +16,12 @@ LFM3 = THIRD_SET + "lfm3"  # which has convolutions, windows and full layers
 NEWER_MODELS = [QWEN3_NEXT, LFM3, *(THIRD_SET + name for name in ("glm4-moe", "lfm2-moe", "olmo3", "ministral3"))]
 GRANITE_HYBRID = THIRD_SET + "granite-hybrid"
 NEMOTRON_H = THIRD_SET + "nemotron-h-moe"  # some of whose blocks keep nothing
+QWEN_MTP = THIRD_SET + "qwen3.5-mtp"
+GLM_MTP = THIRD_SET + "glm4-moe-lite-mtp"
+GEMMA_MTP = THIRD_SET + "gemma4-mtp"  # whose head is in assistant/ and assistant.gguf
+WITH_OWN_HEAD = [QWEN_MTP, GLM_MTP, THIRD_SET + "glm4-moe"]
 MORE_MODELS = [
+    *(QWEN_MTP, GLM_MTP, GEMMA_MTP),
     *(GRANITE_HYBRID, NEMOTRON_H, THIRD_SET + "granite", THIRD_SET + "nemotron-h"),
     *NEWER_MODELS,
     *("qwen3.5", "lfm2", "gemma4", "gpt-oss", "gpt-oss-mxfp4", "glm4-moe-lite"),

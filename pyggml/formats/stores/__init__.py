@@ -1,5 +1,6 @@
 """Where models are found. Start at locate.py, which turns whatever names a model into a path.
 
+drafts.py         finds the draft head that lies beside a model
 hub.py            downloads from the Hugging Face hub
 hub_cache.py      says whether another program's partial download will do
 rehearsal.py      compiles kernels during a download

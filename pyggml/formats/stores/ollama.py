@@ -54,9 +54,17 @@ def is_blob(path: Path) -> bool:
 
 def projector(blob: Path, name: str) -> Path | None:
     """The mmproj file that the store keeps for a model's blob, if any."""
+    return _parts_with(blob, name).get("projector")
+
+
+def draft_head(blob: Path, name: str) -> Path | None:
+    """As `projector`, for a draft head in a file of its own."""
+    return _parts_with(blob, name).get("draft")
+
+
+def _parts_with(blob: Path, name: str) -> dict[str, Path]:
     manifests = manifests_in(blob.parents[1])
-    parts = _parts(manifests[name]) if name in manifests else _parts_beside(blob, manifests)
-    return parts.get("projector")
+    return _parts(manifests[name]) if name in manifests else _parts_beside(blob, manifests)
 
 
 def completed(metadata: dict[str, Any], path: Path, name: str) -> dict[str, Any]:

@@ -32,12 +32,11 @@ def test_translation_equals_llama_cpps_conversion(model):
 
 
 @pytest.mark.parametrize("model", MORE_MODELS)
-def test_weights_equal_llama_cpps_conversion_but_for_drafts_and_stacking(model):
+def test_weights_equal_llama_cpps_conversion_but_for_stacking(model):
     ours = {name: tensor.floats() for name, tensor in open_model(REFERENCE / model).tensors.items()}
     stacks = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
     converted = gguf.GGUFReader(REFERENCE / model / "model.gguf")
-    draft = tuple(t.name.partition("nextn")[0] for t in converted.tensors if "nextn" in t.name)
-    for want in (tensor for tensor in converted.tensors if not tensor.name.startswith(draft)):
+    for want in converted.tensors:
         module = want.name.split(".")[-2]
         got = np.concatenate([ours.pop(want.name.replace(module, part)) for part in stacks.get(module, [module])])
         values = gguf.dequantize(want.data, want.tensor_type)
@@ -143,7 +142,7 @@ def test_mistral_keeps_its_window(tmp_path):
 @pytest.mark.parametrize(
     ("model", "change", "message"),
     [
-        ("llama", {"model_type": "mamba"}, "'mamba' is not supported; these are: .*llama"),
+        ("llama", {"model_type": "mamba"}, "a checkpoint of the type 'mamba', which is not supported; docs/"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
         ("llama", {"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
@@ -161,7 +160,7 @@ def test_mistral_keeps_its_window(tmp_path):
         ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, "use_sliding_window"),
         ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4, "extrapolation_factor": 2}}, "extrapolation_factor"),
         ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
-        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("deepseek-v2-lite", {"rope_interleave": False}, "rope_interleave"),
         ("glm4-moe-lite", {"scoring_func": "softmax"}, "scoring_func"),
         ("lfm2", {"layer_types": ["conv"] * 4 + ["mamba"]}, "layer_types should hold full_attention or conv"),

@@ -11,12 +11,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import gguf
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from pyggml import ModelError, ShapeError
 from pyggml.cpu.simd import FOLLOWS_LOADS
 from pyggml.formats import open_model
 from pyggml.formats.stores.locate import locate_adapter
-from tests.formats.files import REFERENCE, checkpoint_copy, write_gguf
+from tests.formats.files import GEMMA_MTP, QWEN_MTP, REFERENCE, checkpoint_copy, read_weights, write_gguf
 
 GGUF = REFERENCE / "llama/model.gguf"
 
@@ -261,4 +262,22 @@ def test_a_shared_cache_is_completed_and_then_needs_no_network(hub, tmp_path):
     filled_by_another_program("b" * 40, "config.json")
     hub.requests.clear()
     assert hub.open("o/checkpoint") == ["model.safetensors"]
+    assert not hub.requests
+
+
+@pytest.mark.slow
+def test_a_draft_head_is_fetched_from_its_own_shard_or_by_its_tag(hub, tmp_path):
+    folder = shutil.copytree(REFERENCE / QWEN_MTP, tmp_path / "m", ignore=shutil.ignore_patterns("*.gguf"))
+    weights = read_weights(folder)
+    (folder / "model.safetensors").unlink()
+    where = {name: "mtp.safetensors" if name.startswith("mtp.") else "main.safetensors" for name in weights}
+    for file in set(where.values()):
+        save_file({name: weights[name] for name in weights if where[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": where}))
+    hub.repos["sharded"] = {path.name: path for path in folder.iterdir()}
+    hub.repos["quants"]["MTP/mtp-m-Q8_0.gguf"] = REFERENCE / GEMMA_MTP / "assistant.gguf"
+    assert hub.open("o/sharded", "o/quants:mtp", "o/quants") == ["main.safetensors", "mtp-m-Q8_0.gguf", "m-Q4_K_M.gguf"]
+    assert "mtp.safetensors" in hub.fetched()
+    hub.requests.clear()
+    assert hub.open("o/quants:mtp") == ["mtp-m-Q8_0.gguf"]
     assert not hub.requests
