@@ -97,37 +97,18 @@ class LatentAttention:
         return self.attn_output(heads.reshape(heads.ne[0] * self.n_head, heads.ne[2]))
 
 
-class Block(nn.Block):
-    """Latent attention, then a plain feed-forward layer in the first few blocks and experts in the rest."""
-
-    def __init__(self, weights: nn.Weights, index: int) -> None:
-        n_embd = weights.size("embedding_length")
-        ffn: nn.FeedForward | nn.Experts
-        self.shared_experts = None
-        if "ffn_up.weight" in weights:
-            ffn = nn.FeedForward(weights, n_embd, weights.size("feed_forward_length"))
-        else:
-            n_hidden = weights.size("expert_feed_forward_length")
-            ffn = nn.Experts(weights, n_embd, n_hidden)
-            if n_shared := weights.setting("expert_shared_count", int, 0):
-                self.shared_experts = nn.FeedForward(weights, n_embd, n_hidden * n_shared, suffix="_shexp")
-        super().__init__(weights, index, LatentAttention(weights, index, n_embd), ffn)
-
-    def feed_forward(self, x: Tensor, step: nn.Step) -> Tensor:
-        h = step.tap("ffn_norm", self.ffn_norm(x), self.index)
-        y = self.ffn(h, step)
-        if self.shared_experts:
-            y = y + self.shared_experts(h, step)
-        return step.tap("ffn_out", y, self.index)
-
-
 class DeepSeek2(nn.Transformer):
     """GGUF's `deepseek2`."""
 
     has_next_block = True
 
-    def block(self, weights: nn.Weights, index: int) -> Block:
-        return Block(weights, index)
+    def block(self, weights: nn.Weights, index: int) -> nn.Block:
+        ffn: nn.FeedForward | nn.Mixture
+        if "ffn_up.weight" in weights:  # as in the first few blocks
+            ffn = nn.FeedForward(weights, self.n_embd, weights.size("feed_forward_length"))
+        else:
+            ffn = nn.Mixture(weights, self.n_embd)
+        return nn.Block(weights, index, LatentAttention(weights, index, self.n_embd), ffn)
 
     @classmethod
     def assumed_by_llama_cpp(cls, keys: dict[str, Any]) -> dict[str, Any]:
