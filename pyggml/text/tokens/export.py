@@ -160,4 +160,4 @@ def _scheme_name(vocabulary: Vocabulary, model: Settings) -> str:
             whole_words = model.get("ignore_merges", bool, False)
             closest = [name for name in names if SCHEMES[name].whole_words == whole_words]
             return (closest or names)[0]
-    raise ModelError(f"{model.origin} has a pre-tokenizer that is none of {', '.join(SCHEMES)}")
+    raise ModelError(f"{model.origin} has a pre-tokenizer that pyggml cannot name in GGUF; run the checkpoint as it is")

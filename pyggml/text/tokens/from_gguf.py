@@ -145,8 +145,10 @@ def _scheme(keys: Settings, tokens: list[str]) -> Scheme:
         name = recognized(tokens) or name
     schemes = SCHEMES | ALIASES
     if name not in schemes:
-        advice = "; convert the model again, since this file does not name its own" if name == "default" else ""
-        raise keys.error(f"the pre-tokenizer {name!r:.60} is not supported; these are: {', '.join(schemes)}{advice}")
+        advice = "load the model's checkpoint, which brings its own"
+        if name == "default":
+            advice = "convert the model again, since this file does not name its own"
+        raise keys.error(f"the pre-tokenizer {name!r:.60} is not supported; {advice}")
     return schemes[name]
 
 

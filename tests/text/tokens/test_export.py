@@ -72,7 +72,7 @@ def test_normalizing_and_the_space_prefix_are_kept(tmp_path, model, parts):
 
 @pytest.mark.parametrize(
     ("parts", "message"),
-    [({"pre_tokenizer": pre_tokenizers.Whitespace()}, "none of"), ({"normalizer": normalizers.Lowercase()}, "no way")],
+    [({"pre_tokenizer": pre_tokenizers.Whitespace()}, "GGUF;"), ({"normalizer": normalizers.Lowercase()}, "no way")],
 )
 def test_a_tokenizer_that_gguf_cannot_describe_is_refused(tmp_path, parts, message):
     with pytest.raises(ModelError, match=message):

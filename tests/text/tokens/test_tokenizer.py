@@ -155,7 +155,7 @@ def test_truncation_saved_in_tokenizer_json_is_not_applied(tmp_path):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"pre": "falcon"}, "'falcon' is not supported; these are: gpt-2"),
+        ({"pre": "falcon"}, "'falcon' is not supported; load the model's checkpoint"),
         ({"pre": None}, "convert the model again"),
         ({"model": "rwkv"}, "rwkv"),
         ({"model": "none"}, "takes token ids"),
