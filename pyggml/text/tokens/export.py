@@ -42,6 +42,8 @@ def gguf_keys(folder: Path, n_rows: int, warn: Callable[[str], object] = lambda 
     }
     keys |= _model_keys(vocabulary, file, keys)
     keys |= _special_ids(vocabulary, n_rows, warn)
+    if "sep" in vocabulary.named and keys["model"] != "bert":  # whether two separators stand between a pair's texts
+        keys["add_sep_token"] = len(vocabulary.encoder.encode("", "").ids) > 3
     keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
     keys |= _template_keys(folder)
 

@@ -63,7 +63,8 @@ def from_gguf(metadata: dict[str, Any], origin: object) -> Vocabulary:
             if model == "gemma4":  # it needs a BOS, and early files say that it does not
                 add_bos = True
             if named.keys() >= {"bos", "eos", "sep"}:  # how an encoder joins a pair of texts
-                joiner = processors.BertProcessing if model == "bert" else processors.RobertaProcessing
+                has_two_separators = model != "bert" and keys.get("add_sep_token", bool, True)
+                joiner = processors.RobertaProcessing if has_two_separators else processors.BertProcessing
                 sep = (tokens[named["sep"]], named["sep"])
                 bos = (tokens[named["bos"]], named["bos"])
                 encoder.post_processor = joiner(sep, bos)
@@ -105,7 +106,8 @@ def _encoder(
     merges = _array(keys, "merges", str) if keys.get("merges", list) else []
     if model == "gemma4":
         return encoders.by_merge_rank(tokens, merges, unknown, space_prefix=space_prefix)
-    return encoders.byte_level(tokens, merges, _scheme(keys, tokens), nfc=keys.get("normalizer.nfc", bool, False))
+    scheme = _scheme(keys, tokens)
+    return encoders.byte_level(tokens, merges, scheme, nfc=keys.get("normalizer.nfc", bool, scheme.nfc))
 
 
 def _word_piece(token: str, kind: int) -> str:
@@ -118,11 +120,14 @@ def _word_piece(token: str, kind: int) -> str:
 def _added_tokens(keys: Settings, tokens: list[str], kinds: list[int]) -> dict[int, AddedToken]:
     # Phi-3's markers swallow the white space after them. GGUF has no key for that, so llama.cpp goes by the name.
     strips = bool(re.search("phi-?3", str(keys.values.get("general.name")), re.IGNORECASE))
+    # ModernBERT's [MASK] swallows that before it. Its tokens for runs of spaces are `normalized`, and so found later.
+    is_modern_bert = keys.values.get("pre") == "modern-bert"
     return {
         id: AddedToken(
             token,
-            normalized=False,
+            normalized=is_modern_bert and kind == USER_DEFINED,
             special=kind != USER_DEFINED,
+            lstrip=is_modern_bert and token == "[MASK]",
             rstrip=strips and token not in ("<unk>", "<s>", "<|endoftext|>"),
         )
         for id, (token, kind) in enumerate(zip(tokens, kinds, strict=True))
