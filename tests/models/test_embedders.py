@@ -140,6 +140,14 @@ def test_only_a_file_that_cannot_store_prompts_gets_the_published_ones(tmp_path)
         gg.Encoder(THIRD / "nomic-bert" / "model.gguf").embed(["a"], prompt_name="query")
 
 
+def test_a_token_beyond_the_embeddings_is_named(tmp_path):
+    folder = variant("embeddinggemma", tmp_path)
+    added = json.loads((folder / "tokenizer.json").read_bytes())["added_tokens"]
+    edit_json(folder / "tokenizer.json", added_tokens=[*added, added[0] | {"id": 512, "content": "<extra>"}])
+    with pytest.raises(ValueError, match="text 1 has '<extra>'"):
+        gg.Encoder(folder).embed(["a", "a <extra>"])
+
+
 def test_a_long_text_needs_no_mask_of_all_pairs():
     encoder = gg.Encoder(THIRD / "modernbert" / "model.gguf")
     encoder.embed([[5] * 4000])  # compiles

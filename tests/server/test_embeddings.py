@@ -5,6 +5,7 @@ import openai
 import pytest
 
 import pyggml as gg
+from tests.models import embedders
 from tests.runtime.encoders import FOLDER, QUERIES, TEXTS
 from tests.server.test_stress import client_of
 
@@ -45,3 +46,15 @@ def test_documents_are_ranked_best_first():
     want = EXPECTED["bert-reranker"][0]
     assert [result["document"]["text"] for result in results] == [TEXTS[index] for index in np.argsort(-want)[:3]]
     np.testing.assert_allclose([result["relevance_score"] for result in results], np.sort(want)[::-1][:3], atol=1e-4)
+
+
+def test_an_embedder_with_windows_and_dense_layers_takes_a_prompts_name(tmp_path):
+    folder = embedders.variant("embeddinggemma-prompted", tmp_path)
+    with gg.Encoder(folder, n_threads=1) as encoder, client_of(encoder) as client:
+        document, query = (
+            client.embeddings.create(model="m", input=embedders.TEXTS, extra_body={"prompt_name": name}).data
+            for name in ("document", "query")
+        )
+    want = np.load(embedders.EXPECTED)["embeddinggemma-prompted"]
+    np.testing.assert_allclose([item.embedding for item in document], want, atol=1e-4)
+    assert not np.allclose(query[0].embedding, want[0], atol=1e-2)

@@ -167,8 +167,15 @@ class Encoder:
         for index, text in enumerate(items):
             _check_text(f"text {index}", text)
         if query is None:
-            return self._framer.texts(items, prompt, truncate=truncate, pool_prompt=self._pool_prompt)
-        return self._framer.pairs(prompt + query, items, truncate=truncate)
+            framed = self._framer.texts(items, prompt, truncate=truncate, pool_prompt=self._pool_prompt)
+        else:
+            framed = self._framer.pairs(prompt + query, items, truncate=truncate)
+        for index, tokens in enumerate(framed):
+            last_id = max(tokens.ids, default=0)
+            if last_id >= self._n_vocab:  # as EmbeddingGemma's tokenizer has for pictures
+                token = self.tokenizer.vocabulary.tokens[last_id]
+                raise ValueError(f"text {index} has {token!r:.60}, a token that the model has no row for; remove it")
+        return framed
 
     def run(self, texts: Sequence[Tokens], progress: Callable[[int], object] = lambda n_texts: None) -> Floats:
         """A row for each result of `tokenize`: its embedding, or its logits. `progress` is told each batch's size."""
