@@ -93,7 +93,7 @@ class Decoder:
         n_rows = max(self.n_ubatch, 2, MAX_WHOLE_PICTURE if self.needs_whole_pictures else 0)
         self._inputs = InputBuffers(store, n_rows, network.n_embd)
         self._picture_inputs = PictureInputs(self._inputs, store.full, has_grid=network.has_grid_positions)
-        self.head = head and HeadRunner(head, store, self._inputs, n_threads=n_threads, flash=flash_attn)
+        self.head = HeadRunner(head, store, self._inputs, n_threads=n_threads, flash=flash_attn) if head else None
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._arena = Arena()
         self._graphs: dict[object, PassGraph] = {}  # least recently used first
