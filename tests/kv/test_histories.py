@@ -15,7 +15,7 @@ from hypothesis.stateful import (
 )
 
 import pyggml as gg
-from tests.formats.files import LFM3, QWEN3_NEXT
+from tests.formats.files import LFM3, NEMOTRON_H, QWEN3_NEXT
 from tests.runtime.reference import EXACT, ONE_OF_EACH_CACHE, model, nmse, random_tokens, uncached
 
 N_CTX, N_SEQ = 160, 3
@@ -36,7 +36,7 @@ class History(RuleBasedStateMachine):
         self.context = model(self.name).context(**options, **EXACT)
 
     def past_may_be_gone(self):
-        forgets = self.name in (LFM3, QWEN3_NEXT, "gemma3", "qwen3.5")
+        forgets = self.name in (LFM3, QWEN3_NEXT, NEMOTRON_H, "gemma3", "qwen3.5")
         return contextlib.suppress(gg.ContextFullError) if forgets else contextlib.nullcontext()
 
     @rule(batch=st.dictionaries(sequences, token_lists, min_size=1))
@@ -87,7 +87,7 @@ class History(RuleBasedStateMachine):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*ONE_OF_EACH_CACHE, LFM3, QWEN3_NEXT, "qwen3.5"])
+@pytest.mark.parametrize("name", [*ONE_OF_EACH_CACHE, LFM3, QWEN3_NEXT, NEMOTRON_H, "qwen3.5"])
 def test_any_history_matches_a_fresh_context(name, tmp_path):
     quick = settings(max_examples=12, stateful_step_count=20)
     run_state_machine_as_test(lambda: History(name, tmp_path / "state"), settings=quick)

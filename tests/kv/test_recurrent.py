@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import pyggml as gg
-from tests.formats.files import QWEN3_NEXT, REFERENCE
+from tests.formats.files import GRANITE_HYBRID, NEMOTRON_H, QWEN3_NEXT, REFERENCE
 from tests.runtime.reference import EXACT, assert_close, assert_greedy, expected, model, random_tokens, weight
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
-each_state = pytest.mark.parametrize("name", [QWEN3_NEXT, "qwen3.5", "lfm2"])
+each_state = pytest.mark.parametrize("name", [QWEN3_NEXT, GRANITE_HYBRID, NEMOTRON_H, "qwen3.5", "lfm2"])
 
 
 def slot_bytes(name):

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 import pyggml as gg
 from pyggml.formats import StoredTensor
 from pyggml.kv import state
-from tests.formats.files import LFM3, REFERENCE
+from tests.formats.files import LFM3, NEMOTRON_H, REFERENCE
 from tests.runtime.reference import ONE_OF_EACH_CACHE, assert_close, changed, expected, model, random_tokens, weight
 
 
@@ -58,7 +58,7 @@ def test_the_file_has_the_size_of_the_used_cells(tmp_path):
     assert cells < (tmp_path / "state").stat().st_size < 1.04 * cells
 
 
-@pytest.mark.parametrize("name", [*ONE_OF_EACH_CACHE, LFM3, "qwen3.5"])
+@pytest.mark.parametrize("name", [*ONE_OF_EACH_CACHE, LFM3, NEMOTRON_H, "qwen3.5"])
 @pytest.mark.parametrize("flash_attn", [True, False])
 def test_what_was_removed_leaves_no_trace_in_the_file(name, flash_attn, tmp_path):
     def saved_after(removed):

@@ -9,6 +9,7 @@ import pytest
 import pyggml as gg
 from pyggml.formats import StoredTensor
 from pyggml.kv.cells import CellTable
+from tests.formats.files import GRANITE_HYBRID
 from tests.runtime.reference import assert_close, assert_greedy, changed, expected, model, weight
 
 POISON, GREEDY = 3, {"temperature": 0, "ignore_eos": True}
@@ -26,7 +27,7 @@ def poisoned(name):
     )
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3", "deepseek-v3", "qwen3.5"])
+@pytest.mark.parametrize("name", ["llama", "gemma3", "deepseek-v3", "qwen3.5", GRANITE_HYBRID])
 @pytest.mark.parametrize("flash_attn", [True, False])
 def test_a_nan_reaches_neither_other_sequences_nor_earlier_tokens(name, flash_attn):
     tokens, logits = expected(name)

@@ -54,6 +54,18 @@ def test_states_with_gaps_change_in_place(op, size):
 
 
 @each_op
+def test_states_may_start_anywhere_in_a_cache_line(op, size):
+    plain = np.ones((2, size), np.float32)
+    want = run(op, plain, 0, 9)
+    memory = np.empty(2 * size + 16, np.float32)
+    for start in range(16):
+        memory[:] = 1
+        states = memory[start : start + 2 * size].reshape(2, size)
+        np.testing.assert_array_equal(run(op, states, 0, 9), want)
+        np.testing.assert_array_equal(states, plain)
+
+
+@each_op
 @pytest.mark.parametrize(("read", "write"), [(2, 0), (0, 2), (-2, 0)])
 def test_a_slot_out_of_range_raises_and_changes_nothing(op, size, read, write):
     states = np.ones((2, size), np.float32)

@@ -8,10 +8,11 @@ import pytest
 
 import pyggml as gg
 from pyggml.kv.cells import CellTable
+from tests.formats.files import NEMOTRON_H
 from tests.runtime.reference import EXACT, ONE_OF_EACH_CACHE, assert_greedy, changed, model, random_tokens
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
-each_cache = pytest.mark.parametrize("name", [*ONE_OF_EACH_CACHE, "lfm2"])
+each_cache = pytest.mark.parametrize("name", [*ONE_OF_EACH_CACHE, NEMOTRON_H, "lfm2"])
 
 
 def assert_idle_without_leaks(llm):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import pyggml as gg
-from tests.formats.files import MODELS
+from tests.formats.files import GRANITE_HYBRID, MODELS
 from tests.runtime.reference import EXACT, assert_greedy, changed, expected, log_softmax, model, uncached
 
 
@@ -40,7 +40,7 @@ def plain_contrastive(name, prompt, top_k, alpha, max_tokens):
     return tokens[len(prompt) :]
 
 
-@pytest.mark.parametrize("name", [*MODELS, "qwen3.5", "gemma4"])
+@pytest.mark.parametrize("name", [*MODELS, GRANITE_HYBRID, "qwen3.5", "gemma4"])
 def test_beam_search_equals_the_plain_version(name):
     llm, prompt = gg.LLM(model(name), n_ubatch=8, n_seq_max=1, **EXACT), expected(name)[0][:30]
     beams = llm.beam_search(prompt, n_beams=3, max_tokens=3)
@@ -75,7 +75,7 @@ def test_beams_share_the_prompts_cells_and_free_their_own_when_room_runs_out():
     assert llm.context.cache.n_used == 0
 
 
-@pytest.mark.parametrize("name", [*MODELS, "qwen3.5", "gemma4"])
+@pytest.mark.parametrize("name", [*MODELS, GRANITE_HYBRID, "qwen3.5", "gemma4"])
 def test_contrastive_search_equals_the_plain_version(name):
     llm, prompt = gg.LLM(model(name), n_ubatch=8, n_seq_max=1, **EXACT), expected(name)[0][:30]
     done = llm.contrastive_search(prompt, top_k=3, max_tokens=4)

@@ -9,13 +9,13 @@ import pytest
 import pyggml as gg
 from pyggml.graph.graph import product_times
 from pyggml.runtime.speculate.drafts import Drafter
-from tests.formats.files import NEWER_MODELS, REFERENCE
+from tests.formats.files import GRANITE_HYBRID, NEMOTRON_H, NEWER_MODELS, REFERENCE
 from tests.runtime.reference import EXACT, changed, model, random_tokens
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 PROMPT = random_tokens(20, 0)
 FEW_TOKENS = dict.fromkeys((300, 301), 6.0)  # a bias under which random weights repeat themselves, but not always
-CACHES = [*NEWER_MODELS, "llama", "gemma3", "deepseek-v3", "qwen3.5"]
+CACHES = [GRANITE_HYBRID, NEMOTRON_H, *NEWER_MODELS, "llama", "gemma3", "deepseek-v3", "qwen3.5"]
 
 
 def pair(name, draft=True, **options):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from pyggml.cpu.arguments import Written, arguments, at, share
@@ -10,14 +11,15 @@ from pyggml.cpu.kernels.copies import dense
 from pyggml.cpu.kernels.recurrent.slots import ONE_ROW, PIECE, ROWS, fetch_piece, slot_of
 from pyggml.cpu.kernels.values import WIDTH, filled, read, write
 from pyggml.cpu.plan import Plan
-from pyggml.cpu.simd import Vec, clear_bytes, exp, f32, fma, inline, peek, prefetch
+from pyggml.cpu.simd import CACHE_LINE, Vec, clear_bytes, exp, f32, fma, inline, peek, prefetch, store
+from pyggml.cpu.simd.uncached import store_past_caches
 from pyggml.graph.ops.recurrent import NO_SLOT
 from pyggml.graph.tensor import Tensor
 from pyggml.graph.types import F32
 
 Sums = tuple[Vec, Vec]  # of the even rows and of the odd ones, so that neither waits for the other
 Place = tuple[int, int]  # of a strip, in a slot or in the task's scratch: its address, and the bytes from row to row
-Vectors = tuple[int, int, int]  # the addresses of a token's B, C and decays
+Token = tuple[Vec, int, int, int, int]  # dt * x, how many lanes it has, and the addresses of B, C and the decays
 
 
 class Scan(NamedTuple):
@@ -42,26 +44,30 @@ def fetch_rows(address: int) -> None:
 def selective_scan(has_one_decay: bool, is_whole: bool) -> Body:
     """With `has_one_decay`, all of a head's rows decay alike. With `is_whole`, `WIDTH` divides a head's values."""
 
-    @inline
-    def updated(
-        sums: Sums, rows: tuple[int, ...], first: int, old: Place, new: Place, count: int, change: Vec, vectors: Vectors
-    ) -> Sums:
-        """Takes some rows of the strip past a token, and adds their part of `C @ S`."""
-        b, c, decays = vectors
-        end = None if is_whole else count
-        decay = peek(decays, f32)
-        source = old[0] + first * old[1]
-        destination = new[0] + first * new[1]
-        for n in range(len(rows)):
-            offset = 4 * (first + n)
-            if not has_one_decay:
-                decay = peek(decays + offset, f32)
-            state = fma(read(F32, source, 0, end), decay, change * peek(b + offset, f32))
-            write(F32, destination, 0, state, end)
-            sums = sums[1], fma(state, peek(c + offset, f32), sums[0])
-            source += old[1]
-            destination += new[1]
-        return sums
+    def updater(put: Callable[[int, Vec, int | None], None]) -> Callable[..., Sums]:
+        @inline
+        def updated(sums: Sums, rows: tuple[int, ...], first: int, old: Place, new: Place, token: Token) -> Sums:
+            """Takes some rows of the strip past a token, and adds their part of `C @ S`."""
+            change, count, b, c, decays = token
+            end = None if is_whole else count
+            decay = peek(decays, f32)
+            source = old[0] + first * old[1]
+            destination = new[0] + first * new[1]
+            for n in range(len(rows)):
+                offset = 4 * (first + n)
+                if not has_one_decay:
+                    decay = peek(decays + offset, f32)
+                state = fma(read(F32, source, 0, end), decay, change * peek(b + offset, f32))
+                put(destination, state, end)
+                sums = sums[1], fma(state, peek(c + offset, f32), sums[0])
+                source += old[1]
+                destination += new[1]
+            return sums
+
+        return updated
+
+    updated = updater(store)
+    updated_past_caches = updater(lambda address, values, _: store_past_caches(address, values))
 
     def run(address: int, task: int, n_tasks: int, strip: int) -> None:
         x, dt, A, B, C, out, states, reads, writes = arguments(address, Scan)
@@ -90,6 +96,9 @@ def selective_scan(has_one_decay: bool, is_whole: bool) -> Body:
                 new = strip, PIECE
                 if destination != NO_SLOT:
                     new = at(states, destination) + place, row
+                # A sequence's last state is next read a whole step later, when the weights have swept the caches.
+                is_last = token + 1 == x.ne[2] or slot_of(reads, token + 1) != NO_SLOT
+                leaves_caches = is_whole and is_last and destination != NO_SLOT and new[0] % CACHE_LINE == 0
 
                 time_step = peek(at(dt, token) + 4 * head, f32)
                 for i in range(0, A.ne[0], WIDTH):
@@ -98,18 +107,19 @@ def selective_scan(has_one_decay: bool, is_whole: bool) -> Body:
                 fetch_piece(at(x, head, token + 2) + column)
                 fetch_piece(at(out, head, token + 2) + column)
 
-                vectors = at(B, group, token), at(C, group, token), decays
+                operands = change, count, at(B, group, token), at(C, group, token), decays
                 sums = filled(0.0), filled(0.0)
                 for i in range(0, d - len(ROWS) + 1, len(ROWS)):
                     prefetch(at(B, group, token + 2) + 4 * i)
                     prefetch(at(C, group, token + 2) + 4 * i)
                     if source != NO_SLOT:
                         fetch_rows(at(states, source) + ahead + i * PIECE)
-                    if destination != NO_SLOT:
-                        fetch_rows(at(states, destination) + ahead + i * PIECE)
-                    sums = updated(sums, ROWS, i, old, new, count, change, vectors)
+                    if leaves_caches:
+                        sums = updated_past_caches(sums, ROWS, i, old, new, operands)
+                    else:
+                        sums = updated(sums, ROWS, i, old, new, operands)
                 for i in range(d - d % len(ROWS), d):
-                    sums = updated(sums, ONE_ROW, i, old, new, count, change, vectors)
+                    sums = updated(sums, ONE_ROW, i, old, new, operands)
                 write(F32, at(out, head, token) + column, 0, sums[0] + sums[1], count)
                 old = new
 
