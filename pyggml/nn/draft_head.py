@@ -70,6 +70,7 @@ class NextBlock(DraftHead):
             self.output = Linear(own, "nextn.shared_head_head", n_embd, network.n_vocab)
 
     def embed(self, tokens: Tensor) -> Tensor:
+        """The head's own embeddings, if the file has them, or else the network's."""
         return super().embed(tokens) if self.token_embd is None else ops.get_rows(self.token_embd, tokens)
 
     def __call__(self, embedded: Tensor, before: Tensor, step: Step) -> tuple[Tensor, Tensor]:

@@ -18,7 +18,8 @@ class Layer(Protocol):
     """One layer of a model: it says what it caches, and maps `[n_embd, n_tokens]` to the same."""
 
     @property
-    def layout(self) -> Layout: ...
+    def layout(self) -> Layout:
+        """What it keeps between steps, or None."""
 
     def __call__(self, x: Tensor, step: Step, /) -> Tensor: ...
 

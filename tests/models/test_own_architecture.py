@@ -37,7 +37,7 @@ def test_a_new_family_loads_its_checkpoint_and_converts_it(tmp_path):
     from pyggml.cli.convert import convert
 
     folder, (tokens, logits) = checkpoint_copy(tmp_path, "phi3", model_type="mine"), expected("phi3")
-    with pytest.raises(gg.ModelError, match=r"pyggml_models\.register"):
+    with pytest.raises(gg.ModelError, match=r"type .mine., which is not supported; docs/adding-a-model\.md"):
         gg.load(folder)
     exec(EXAMPLES[0].replace('"phi3"', '"mine"'), {})
     convert(str(folder), tmp_path / "mine.gguf")
