@@ -4,12 +4,11 @@
 
 The answers are a simulation, for files with random weights. All the arithmetic is real, but the answer is a script that
 never repeats itself, and each guess is replaced by one that is right with the given chance. The head that is never
-right claims to be sure, which is the worst case.
+right claims to be sure, which is the worst case. The two answers take turns step by step, so that drift hits both.
 """
 
 import argparse
 import itertools
-import statistics
 import time
 from collections import defaultdict
 
@@ -35,14 +34,18 @@ real_ask = HeadDrafter._ask
 guess_seconds = []
 
 
-def timed_answer(llm, acceptance):
-    """The seconds for the prompt, and for each token of the answer."""
+def timed_answers(acceptance):
+    """For each engine, the seconds of each step: the prompt's, and then the answer's."""
     script = (10 + random.permutation(30000)).tolist()
-    answer = iter(script[N_PROMPT:])
+    options = {"max_tokens": N_TOKENS, "temperature": 0, "ignore_eos": True}
+    streams = {name: llm.stream(script[:N_PROMPT], **options) for name, llm in engines.items()}
+    n_tokens = dict.fromkeys(engines, 0)
+    seconds = {name: [] for name in engines}
 
     def pick(sampler, candidates):
         real_pick(sampler, candidates)
-        return next(answer)
+        n_tokens[behind] += 1
+        return script[N_PROMPT + n_tokens[behind] - 1]
 
     def ask(drafter, tokens, limit):
         start = time.perf_counter()
@@ -53,21 +56,24 @@ def timed_answer(llm, acceptance):
 
     Sampler.pick = pick
     HeadDrafter._ask = ask
-    done = llm.generate(script[:N_PROMPT], max_tokens=N_TOKENS, temperature=0, ignore_eos=True)
-    llm.forget()
-    return done.prompt_seconds, done.generation_seconds / (N_TOKENS - 1)
+    guess_seconds.clear()
+    while not all(stream.completion for stream in streams.values()):
+        behind = min(n_tokens, key=n_tokens.get)
+        start = time.perf_counter()
+        engines[behind]._open()._step()
+        seconds[behind].append(time.perf_counter() - start)
+    for llm in engines.values():
+        llm.forget()
+    return seconds["plain"], seconds["head"]
 
 
-timed_answer(engines["plain"], 0)
-timed_answer(engines["head"], 0.8)
+timed_answers(0.8)  # compiles and packs
 ratios = defaultdict(list)
 for _ in range(args.rounds):
     for acceptance in (0, 0.6, 0.8):
-        plain_prompt, plain_token = timed_answer(engines["plain"], 0)
-        guess_seconds.clear()
-        prompt, token = timed_answer(engines["head"], acceptance)
+        (plain_prompt, *plain), (prompt, *steps) = timed_answers(acceptance)
         ratios["the prompt's time, with the head over without"].append(prompt / plain_prompt)
-        ratios["a guess's time, over a plain step's"].append(statistics.median(guess_seconds) / plain_token)
-        ratios[f"the answer's speed at {acceptance:.0%} right, over plain"].append(plain_token / token)
+        ratios["a guess's time, over a plain step's"].append(np.median(guess_seconds) / np.median(plain))
+        ratios[f"the answer's speed at {acceptance:.0%} right, over plain"].append(sum(plain) / sum(steps))
 for name, values in ratios.items():
-    print(f"{name}: {statistics.median(values):.3f} ({min(values):.2f} to {max(values):.2f})")
+    print(f"{name}: {np.median(values):.3f} ({min(values):.2f} to {max(values):.2f})")

@@ -18,7 +18,7 @@ FIRST_HOPE = 0.75  # how often a network is expected to be right before anything
 HOPE_WEIGHT = 2  # which counts as so many guesses
 FIRST_LIMIT = 2  # a draft has at most so many guesses, and one more for each that has been right
 MEMORY = 32  # about so many of the latest guesses count
-PROBING = 0.008  # the share of the time that goes on trying a network that has been wrong
+MAX_REST = 32  # the steps between two tries of a network that keeps being wrong
 
 
 class Guess(NamedTuple):
@@ -48,7 +48,8 @@ class GuessingDrafter(Drafter, ABC):
         self._usual = FIRST_HOPE  # how often it has been right lately, whatever it stated
         self._n_judged = HOPE_WEIGHT
         self._limit = FIRST_LIMIT
-        self._n_idle = 0  # the steps since it was last asked
+        self._rest = 1  # the steps that it is left alone after a try; each wrong guess doubles them
+        self._n_resting = 0  # those that are still to come
         self._guesses: list[Guess] = []  # the latest
         self._start = 0  # their position
 
@@ -68,15 +69,17 @@ class GuessingDrafter(Drafter, ABC):
 
     def _better_guess(self, tokens: array[int], limit: int, load: int, gain: float) -> list[int]:
         self._learn(tokens)
+        if self._n_resting:
+            self._n_resting -= 1
+            return []
         limit = min(limit, self._limit)
         cost = self._cost(tokens)
-        hoped_gain, _ = self._prices.best([self._usual] * limit, load, cost)
+        hoped_gain, n_hoped = self._prices.best([self._usual] * limit, load, cost)
         is_promising = hoped_gain > gain
-        self._n_idle += 1
-        if not is_promising and (self._usual >= FIRST_HOPE or self._n_idle * PROBING < cost):
+        is_on_trial = not n_hoped and self._usual < FIRST_HOPE
+        if not (is_promising or is_on_trial):
             return []
 
-        self._n_idle = 0
         self._start = len(tokens)
         chances: list[float] = []
         with contextlib.suppress(ContextFullError):  # which is no reason to fail the request
@@ -86,6 +89,7 @@ class GuessingDrafter(Drafter, ABC):
                 if not self._is_worth_going_on(chances, limit, load, cost):
                     break
         if not is_promising:  # the next token will show whether it was right, without a check
+            self._n_resting = max(self._rest, load)
             return []
         own_gain, n_worth_checking = self._prices.best(chances, load)
         return [guess.token for guess in self._guesses[:n_worth_checking]] if own_gain > gain else []
@@ -108,6 +112,7 @@ class GuessingDrafter(Drafter, ABC):
             self._odds.count(guess.probability, is_right)
             self._n_judged = min(self._n_judged + 1, MEMORY)
             self._usual += (float(is_right) - self._usual) / self._n_judged
+            self._rest = 1 if is_right else min(2 * self._rest, MAX_REST)
             if not is_right:
                 break
             n_right += 1
