@@ -1,33 +1,78 @@
-"""The bodies of /v1/models, which the clients of OpenAI and of Anthropic both read."""
+"""What a route may know of the models without loading one, and the bodies of /v1/models."""
 
 from __future__ import annotations
 
-from datetime import UTC, datetime
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Protocol
 
-from pyggml.api.asks import Json, Served
+from pyggml.api.asks import Json
 
 
-def model_card(served: Served) -> Json:
-    """The model, as created now."""
-    now = datetime.now(UTC)
+@dataclass(frozen=True)
+class Header:
+    """What a model's files say of it."""
+
+    metadata: Mapping[str, Any]  # under GGUF's keys, without the vocabulary's long lists
+    chat_template: str | None
+    max_tokens: int | None  # the length that it was trained on, if it says
+    generates: bool
+    embeds: bool
+    reranks: bool
+    sees: bool
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A model that requests may name, as it is at this moment."""
+
+    name: str
+    n_bytes: int  # of its files
+    modified: datetime
+    is_loaded: bool
+    last_used: datetime | None
+    max_tokens: int | None  # that a sequence may have; None until it has been loaded once
+    read_header: Callable[[], Header]
+
+    @property
+    def header(self) -> Header:
+        """The first use may read the file, so keep it off the event loop. A damaged file raises an `ApiError`."""
+        return self.read_header()
+
+
+class Catalog(Protocol):
+    """The models of a server. Both calls may read folders, so keep them off the event loop."""
+
+    def offers(self) -> list[Offer]:
+        """All of them."""
+
+    def find(self, name: str) -> Offer:
+        """The one that a request with this `model` gets, or else a 404 that lists them."""
+
+
+def model_card(offer: Offer, max_tokens: int | None) -> Json:
+    """The model, with the fields that the clients of OpenAI and of Anthropic read."""
     return {
-        "id": served.name,
+        "id": offer.name,
         "object": "model",
-        "created": int(now.timestamp()),
+        "created": int(offer.modified.timestamp()),
         "owned_by": "pyggml",
+        "loaded": offer.is_loaded,
         # Anthropic's
         "type": "model",
-        "display_name": served.name,
-        "created_at": now.strftime("%Y-%m-%dT%H:%M:%SZ"),
+        "display_name": offer.name,
+        "created_at": offer.modified.strftime("%Y-%m-%dT%H:%M:%SZ"),
         "lifecycle": "active",
-        "max_input_tokens": served.max_tokens,
-        "max_tokens": served.max_tokens,
+        "max_input_tokens": max_tokens,
+        "max_tokens": max_tokens,
         # OpenAI has no field for the context. These are OpenRouter's and vLLM's.
-        "context_length": served.max_tokens,
-        "max_model_len": served.max_tokens,
+        "context_length": max_tokens,
+        "max_model_len": max_tokens,
     }
 
 
-def model_list(card: Json) -> Json:
-    """A page that holds the one model."""
-    return {"object": "list", "data": [card], "has_more": False, "first_id": card["id"], "last_id": card["id"]}
+def model_list(cards: Sequence[Json]) -> Json:
+    """One page that holds them all."""
+    ids = [card["id"] for card in cards] or [None]
+    return {"object": "list", "data": list(cards), "has_more": False, "first_id": ids[0], "last_id": ids[-1]}

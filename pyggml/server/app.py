@@ -19,7 +19,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pyggml.api import ROUTES, ApiError, Ask, Served
-from pyggml.api.models import model_card, model_list
+from pyggml.api.models import Catalog, model_card, model_list
 from pyggml.runtime import LLM
 from pyggml.runtime.embed.encoder import Encoder
 from pyggml.server.bodies import read_body
@@ -27,6 +27,7 @@ from pyggml.server.callers import Callers
 from pyggml.server.exchange import MAX_STALL_SECONDS, Exchange, json_response, refusal_response
 from pyggml.server.metrics import Metrics
 from pyggml.server.queue import AnswerQueue
+from pyggml.server.registry import Registry
 
 _LAST_WORDS_SECONDS = 2  # that a response has after the server begins to shut down
 
@@ -51,7 +52,8 @@ class Service:
         self._served = Served(llm, name, separate_reasoning)
         self._queue = AnswerQueue(max_queue)
         self._max_length = self._served.max_tokens
-        self._card = model_card(self._served)
+        self.catalog: Catalog = Registry(self._served)
+        self._card = model_card(self.catalog.find(name), self._max_length)
         self._callers = Callers(cors_origins, allowed_hosts)
         self._closing = False
         self._exchanges = weakref.WeakSet[Exchange]()
@@ -123,7 +125,7 @@ class Service:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def _models(self) -> Response:
-        return json_response(model_list(self._card))
+        return json_response(model_list([self._card]))
 
     async def _model(self, name: str) -> Response:
         if name != self.name:
