@@ -39,6 +39,11 @@ def architecture_of(files: ModelFiles) -> Any:
     return _registered(_tables().ARCHITECTURES, settings, "general.architecture", "a GGUF model of the architecture")
 
 
+def is_draft_head(architecture: str) -> bool:
+    """Whether files of this architecture only guess for another model."""
+    return bool(getattr(_tables().ARCHITECTURES.get(architecture), "is_draft_head", False))
+
+
 def checkpoint_for(config: Settings) -> Checkpoint:
     """The translation of a checkpoint with this config.json, which is refused now if it is not supported."""
     architecture, translation = _registered(_tables().CHECKPOINTS, config, "model_type", "a checkpoint of the type")

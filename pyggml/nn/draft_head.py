@@ -24,6 +24,7 @@ class DraftHead(ABC):
     A head that comes in a file of its own is registered like a family, and is made as `cls(weights, network)`.
     """
 
+    is_draft_head = True  # for `formats`, which cannot import this class
     blocks: Sequence[Layer]
     output: Linear
 

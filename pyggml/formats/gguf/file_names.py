@@ -19,6 +19,7 @@ _ASSISTANT = r"gemma-?4-[^/]{0,40}-(it|qat)-assistant"
 # A draft head if it lies beside a model. "MTP" in capitals is the usual name of a whole model with such a head.
 _MAYBE_A_HEAD = re.compile(rf"([-._](mtp|(?i:eagle3|dflash|dspark))|(?i:{_ASSISTANT}))[-._][^/]*$")
 _HEAD = re.compile(rf"((^|/)mtp[-_/]|{_ASSISTANT}).*\.gguf$", re.IGNORECASE)  # of the kind that can be run
+_TYPE = re.compile(r"(?<![a-z0-9])(ud-)?([it]?q\d|b?fp?(16|32)|mxfp4)", re.IGNORECASE)
 _QUANTIZED = re.compile(r"i?q\d_.*imatrix\.gguf$", re.IGNORECASE)  # a model that was made with such a matrix
 
 
@@ -68,6 +69,17 @@ def choose_gguf(names: Iterable[str], tag: str | None, origin: object) -> str:
     if any(stem not in same_model for stem in stems.values()):
         raise ModelError(f"{origin} has several {tag} files; choose one of: {', '.join(stems)}")
     return plain
+
+
+def tags_for(name: str) -> list[str]:
+    """The tags that may name a file, from the shortest: "Q8_0", "1B-Q8_0" and "Smol-1B-Q8_0" for Smol-1B-Q8_0.gguf."""
+    stem = SPLIT_SUFFIX.sub(".gguf", name).rpartition("/")[2][: -len(".gguf")]
+    starts = [0, *(separator.end() for separator in re.finditer("[-.]", stem))]
+    types = list(_TYPE.finditer(stem))
+    if not types:
+        return [stem]
+    last_type = types[-1].start()
+    return [stem[start:] for start in sorted({*starts, last_type}, reverse=True) if start <= last_type]
 
 
 def _stems_before(tag: str, models: list[str]) -> dict[str, str]:

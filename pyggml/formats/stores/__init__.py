@@ -1,5 +1,6 @@
 """Where models are found. Start at locate.py, which turns whatever names a model into a path.
 
+listing.py        lists the models that are here and can be run
 drafts.py         finds the draft head that lies beside a model
 hub.py            downloads from the Hugging Face hub
 hub_cache.py      says whether another program's partial download will do

@@ -10,6 +10,7 @@ import contextlib
 import re
 import threading
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal
@@ -20,7 +21,7 @@ from pyggml.formats.gguf.file_names import choose_gguf
 from pyggml.formats.gguf.reader import split_names
 from pyggml.formats.hf.safetensors_reader import INDEX, SINGLE, weight_files
 from pyggml.formats.settings import Settings
-from pyggml.formats.stores.hub_cache import keep_listing, lacking, listed_files, listing_path
+from pyggml.formats.stores.hub_cache import files_in, keep_listing, lacking, listed_files, listing_path
 
 HUB_ID = re.compile(
     r"(?P<site>(?:https://)?(?:hf|huggingface)\.co/)?(?P<repo>[A-Za-z0-9][\w.-]*/\w[\w.-]*)"
@@ -46,37 +47,55 @@ _ESSENTIAL: dict[Need, list[tuple[str, ...]]] = {  # one of each; a repository w
 }
 
 
+@dataclass(frozen=True)
+class Cached:
+    """What the cache has of one model."""
+
+    found: Path | None  # what runs without the hub
+    is_settled: bool = False  # whether the hub need not even be asked
+    revision: str = "main"  # what to download otherwise
+    gaps: dict[Path, list[str]] = field(default_factory=dict)  # the files that each partial snapshot lacks
+
+
 def fetch(repo: str, tag: str | None, need: Need, *, embeds: bool = False) -> Path:
     """The cached GGUF file or checkpoint folder, downloaded first if any of it is missing.
 
     Without the hub, a part will do if it lacks nothing that changes results. With `embeds`, its pooling counts.
     """
-    main, *older = _snapshots(repo)
+    here = look_in_cache(repo, tag, need, embeds=embeds)
+    if here.found and here.is_settled:
+        return here.found
+    try:
+        return _download_or_retry(repo, here.revision, tag, need, PATIENCE if here.found else None)
+    except Exception as error:  # the HTTP library, and so its exceptions, differs between versions of huggingface_hub
+        if here.found:
+            return here.found
+        if isinstance(error, ModelError):
+            raise
+        if here.gaps:
+            folder, names = next(iter(here.gaps.items()))
+            raise _incomplete(repo, folder, names, error) from error
+        raise ModelError(_explanation(repo, error)) from error
+
+
+def look_in_cache(repo: str, tag: str | None, need: Need, *, embeds: bool = False) -> Cached:
+    """What the cache has of a model. The hub is not asked."""
+    main, *older = snapshots_of(repo)
     if found := _whole(main, tag, need):
-        return found
+        return Cached(found, is_settled=True)
     earlier = {folder: found for folder in older if (found := _whole(folder, tag, need))}
     partial = [] if tag else [folder for folder in (main, *older) if _runs(folder, need)]
     if main not in partial:
         # Fetching any one file moves main. A snapshot with our listing was main to us; others may be any commit.
         for folder, found in earlier.items():
             if listing_path(folder).exists():
-                return found
+                return Cached(found, is_settled=True)
 
     gaps = {folder: lacking(folder, weights=need == "model", embeds=embeds) for folder in partial if need != "adapter"}
     usable = [*earlier.values(), *(folder for folder in partial if not gaps.get(folder))]
-    fallback = usable[0] if usable else None
     # Complete the commit whose weights are here, rather than change the model.
     revision = main.name if need != "tokenizer" and main in partial else "main"
-    try:
-        return _download_or_retry(repo, revision, tag, need, PATIENCE if fallback else None)
-    except Exception as error:  # the HTTP library, and so its exceptions, differs between versions of huggingface_hub
-        if fallback:
-            return fallback
-        if isinstance(error, ModelError):
-            raise
-        if partial:
-            raise _incomplete(repo, partial[0], gaps[partial[0]], error) from error
-        raise ModelError(_explanation(repo, error)) from error
+    return Cached(usable[0] if usable else None, revision=revision, gaps=gaps)
 
 
 def adapter_error(origin: object) -> ModelError:
@@ -108,14 +127,21 @@ def reason(error: Exception) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
-def _snapshots(repo: str) -> list[Path]:
-    """The main branch's folder, which may not exist, and then its earlier ones from the newest.
-
-    The cache's layout is documented, and the library's lookup is slow to import.
-    """
+def cache_folder() -> Path:
+    """The hub's cache. Its layout is documented, and the library's lookup is slow to import."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    root = Path(HF_HUB_CACHE, "models--" + repo.replace("/", "--"))
+    return Path(HF_HUB_CACHE)
+
+
+def repo_folder(repo: str) -> Path:
+    """Where the cache keeps a repository. It may not exist."""
+    return cache_folder() / ("models--" + repo.replace("/", "--"))
+
+
+def snapshots_of(repo: str) -> list[Path]:
+    """The main branch's folder, which may not exist, and then its earlier ones from the newest."""
+    root = repo_folder(repo)
     branches = {}
     folders = []
     with contextlib.suppress(OSError):
@@ -131,10 +157,10 @@ def _whole(folder: Path, tag: str | None, need: Need) -> Path | None:
         if need == "adapter":
             return folder
         available = listed_files(folder)
-        is_whole = available and all((folder / name).exists() for name in _small_files(available, need))
+        is_whole = available and all((folder / name).exists() for name in small_files(available, need))
         return folder if is_whole else None
     with contextlib.suppress(ModelError):
-        first = choose_gguf((path.relative_to(folder).as_posix() for path in folder.rglob("*")), tag, folder)
+        first = choose_gguf(files_in(folder), tag, folder)
         if all((folder / name).exists() for name in split_names(first)):
             return folder / first
     return None
@@ -143,16 +169,17 @@ def _whole(folder: Path, tag: str | None, need: Need) -> Path | None:
 def _runs(folder: Path, need: Need) -> bool:
     """Whether the folder has the files that nothing can be done without."""
     if need == "tokenizer":
-        return _has_tokenizer(folder)
+        return has_tokenizer(folder)
     names = ADAPTER_FILES if need == "adapter" else ("config.json", *(path.name for path in weight_files(folder)))
     return all((folder / name).exists() for name in names)
 
 
-def _has_tokenizer(folder: Path) -> bool:
+def has_tokenizer(folder: Path) -> bool:
+    """Whether a checkpoint's folder has a vocabulary."""
     return any((folder / name).exists() for name in TOKENIZER_FILES)
 
 
-def _small_files(available: list[str], need: Need) -> list[str]:
+def small_files(available: list[str], need: Need) -> list[str]:
     """What a checkpoint needs beside its main weights."""
     if need == "adapter":
         return list(ADAPTER_FILES)
@@ -216,7 +243,7 @@ def _download(repo: str, revision: str, tag: str | None, need: Need, timeout: fl
         folder = get_weights(split_names(first))
         found = folder / first
     else:
-        found = folder = get(_small_files(available, need))
+        found = folder = get(small_files(available, need))
         if need == "model" and len(folders) == 1:
             families.checkpoint_for(Settings.read(folder / "config.json"))  # refuse it now, before fetching gigabytes
             if SINGLE in available:

@@ -7,6 +7,7 @@ downloaded. Only a list of the commit's files can tell, or the mark that hugging
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 from pathlib import Path
 
@@ -44,6 +45,11 @@ def listed_files(snapshot: Path) -> list[str] | None:
     with contextlib.suppress(CachedRepoTreeNotFoundError):
         return [file.path for file in get_cached_repo_tree(repo, revision=snapshot.name, cache_dir=root.parent)]
     return None
+
+
+def files_in(snapshot: Path) -> list[str]:
+    """The names of the files that are here. A link that leads nowhere is none."""
+    return [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if os.path.isfile(path)]
 
 
 def lacking(snapshot: Path, *, weights: bool, embeds: bool) -> list[str]:

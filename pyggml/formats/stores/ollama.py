@@ -23,28 +23,37 @@ _SAMPLING = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repeat_
 
 def find(name: str) -> tuple[Path, str]:
     """The GGUF blob of a model such as "gemma3:4b", and its name as `ollama list` shows it."""
-    chosen = os.environ.get("OLLAMA_MODELS", "").strip(" \"'")
-    folders = [chosen] if chosen else ["~/.ollama/models", _SERVICE_STORE]
-    stores = [Path(os.path.expanduser(folder)) for folder in folders]
     model = short_name(name.lower())
     wanted = model if ":" in model.rpartition("/")[2] else f"{model}:latest"
-    present = {listed: path for store in reversed(stores) for listed, path in manifests_in(store).items()}
+    present = all_manifests()
     for listed, manifest in present.items():
         if listed.lower() == wanted:
-            return _weights(manifest, listed), listed
+            return runnable_parts(manifest, listed)["model"], listed
     others = f"; it has {', '.join(present):.500}" if present else ", or set OLLAMA_MODELS to its folder"
     raise ModelError(
-        f"{name!r:.200} is not in Ollama's store at {' or '.join(map(str, stores))}; run `ollama pull`{others}"
+        f"{name!r:.200} is not in Ollama's store at {' or '.join(map(str, _stores()))}; run `ollama pull`{others}"
     )
 
 
-def _weights(manifest: Path, name: str) -> Path:
+def all_manifests() -> dict[str, Path]:
+    """The manifests of every model that Ollama has, by name."""
+    return {name: path for store in reversed(_stores()) for name, path in manifests_in(store).items()}
+
+
+def _stores() -> list[Path]:
+    chosen = os.environ.get("OLLAMA_MODELS", "").strip(" \"'")
+    folders = [chosen] if chosen else ["~/.ollama/models", _SERVICE_STORE]
+    return [Path(os.path.expanduser(folder)) for folder in folders]
+
+
+def runnable_parts(manifest: Path, name: str) -> dict[str, Path]:
+    """A model's blobs by kind, unless it cannot be run by its name."""
     parts = _parts(manifest)
     if "adapter" in parts:
         raise ModelError(f"Ollama's {name} has an adapter; load {parts.get('model')} with lora={parts['adapter']}")
     if "model" not in parts:
         raise ModelError(f"Ollama's {name} has no GGUF weights here; cloud and MLX models cannot be run")
-    return parts["model"]
+    return parts
 
 
 def is_blob(path: Path) -> bool:
