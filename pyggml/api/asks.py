@@ -86,6 +86,7 @@ class Ask(Fields):
     ))  # fmt: skip
     names_events: ClassVar[bool] = False  # whether a stream has `event:` lines, in place of a last [DONE]
     needs_encoder: ClassVar[bool] = False
+    keep_alive_seconds: ClassVar[float | None] = None  # if a silent stream needs them more often than usual
 
     model: str = ""  # there is only one, so any name will do
 

@@ -26,6 +26,8 @@ from pyggml.server.bodies import read_body
 from pyggml.server.callers import Callers
 from pyggml.server.exchange import MAX_STALL_SECONDS, Exchange, json_response, refusal_response
 from pyggml.server.metrics import Metrics
+from pyggml.server.page.answers import PageAsk
+from pyggml.server.page.routes import page_routes
 from pyggml.server.queue import AnswerQueue
 from pyggml.server.registry import Registry
 
@@ -72,6 +74,8 @@ class Service:
         self.app.get("/v1/models/{name:path}", dependencies=guard)(self._model)
         self.app.get("/tokenizer_info", dependencies=guard)(self._tokenizer_info)
         self.app.get("/metrics", dependencies=guard)(self._report)
+        self.app.post("/page/chat", dependencies=guard)(self._handler(PageAsk))
+        self.app.include_router(page_routes(self.catalog, guard))
         self.app.get("/health")(self._health)
         for error in (ApiError, HTTPException):
             self.app.add_exception_handler(error, _refuse)

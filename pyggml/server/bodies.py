@@ -16,6 +16,7 @@ _ROUTES_WITH_ATTACHMENTS = (
     "/v1/messages",
     "/v1/messages/count_tokens",
     "/tokenize",
+    "/page/chat",
 )
 
 

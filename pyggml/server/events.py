@@ -17,6 +17,7 @@ from pyggml.api.openai.chat import ChatAsk
 from pyggml.api.openai.choices import ChoicesReply
 from pyggml.api.openai.completions import TextAsk
 from pyggml.api.openai.responses import ResponsesAsk
+from pyggml.server.page.answers import PageAsk, PageReply
 
 
 class EventWriter:
@@ -146,9 +147,19 @@ class ChatWriter(TextWriter):
         return {"role": "assistant"} | delta
 
 
+class PageWriter(EventWriter):
+    """The chat page is told how far its prompt has got."""
+
+    _reply: PageReply
+
+    def _idle_chunk(self) -> Json | None:
+        return self._reply.progress() if self._first else None
+
+
 WRITERS: dict[type[Ask], type[EventWriter]] = {
     ChatAsk: ChatWriter,
     TextAsk: TextWriter,
     ResponsesAsk: ResponsesWriter,
     MessagesAsk: MessagesWriter,
+    PageAsk: PageWriter,
 }

@@ -122,7 +122,7 @@ class Exchange(Response):
         """The thread cannot do this: one step of the model may take longer than a client waits."""
         while True:
             self._has_written = False
-            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            await asyncio.sleep(self._kind.keep_alive_seconds or KEEP_ALIVE_SECONDS)
             if self._writer and not self._has_written:
                 self._writer.keep_alive()
 

@@ -15,7 +15,8 @@ from pyggml.runtime import LLM
 ANSWERS_KEY = "pyggml.answers"  # where a route leaves its answers in the ASGI scope
 
 _LOG = logging.getLogger("pyggml.server")
-_POLLED = ("/health", "/metrics")  # which are logged only for debugging
+# These are logged only for debugging.
+_POLLED = ("/health", "/metrics", "/page/markdown", "/page/models", "/page/{name}")
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 _COUNTS = {
     "prompt_tokens": "Tokens of prompts, cached or not.",
