@@ -1,9 +1,9 @@
 """/page/chat: an answer as the events that the page shows. It is no API for other clients.
 
-    start      the model has taken the conversation: n_prompt, n_context
-    progress   n_done of n_prompt, and is_waiting; sent while there is nothing else to say
-    spans      more of the thought or the text, with its tokens' probabilities; n_tokens so far, in so many seconds
-    end        n_tokens and seconds, and whether the answer was cut_off
+start      the model has taken the conversation: n_prompt, n_context
+progress   n_done of n_prompt, and is_waiting; sent while there is nothing else to say
+spans      more of the thought or the text, with its tokens' probabilities; n_tokens so far, in so many seconds
+end        n_tokens and seconds, and whether the answer was cut_off
 """
 
 from __future__ import annotations

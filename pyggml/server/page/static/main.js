@@ -4,6 +4,7 @@ import { Chat } from "./chat.js";
 import { Composer } from "./composer.js";
 import { byId } from "./dom.js";
 import { exportConversation } from "./formats.js";
+import { showStatus } from "./gauges.js";
 import { refreshModels, showModels } from "./models.js";
 import { showProblem } from "./problems.js";
 import { showConversations, showSidebar } from "./sidebar.js";
@@ -26,6 +27,7 @@ const composer = new Composer(
 async function open(id) {
   await chat?.stop();
   const stored = id ? await loadConversation(id).catch(showStorageProblem) : null;
+  await chat?.stop(); // a message may have been sent meanwhile
   chat = new Chat(stored ?? newConversation(chat?.conversation), { onBusy: showBusy, onSaved: showPlace });
   showModels(chat.conversation);
   showPlace();
@@ -43,6 +45,7 @@ async function remove(id) {
   await deleteConversation(id).catch(showStorageProblem);
   tellOtherTabs(id);
   showPlace();
+  byId("new").focus(); // the button that had the focus is gone
 }
 
 /** Brings the address, the title and the list in line with the open conversation. */
@@ -118,7 +121,9 @@ byId("new").onclick = () => goTo(null);
 byId("menu").onclick = () => showSidebar(byId("menu").ariaExpanded === "false");
 window.onhashchange = () => goTo(location.hash.slice(1));
 
+showStatus("Looking for models…");
 await refreshModels().catch((error) => showProblem(error.message)); // which may ask for the key
+showStatus("");
 await open(location.hash.slice(1));
 onChangeInOtherTab(followOtherTab);
 byId("composer").append(composer.element);
