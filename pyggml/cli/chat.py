@@ -16,7 +16,16 @@ import pyggml as gg
 from pyggml.cli.answers import note_ending, note_start, texts_of
 from pyggml.cli.command import EXPECTED, report
 from pyggml.cli.inputs import read_picture
-from pyggml.cli.options import ChatTemplate, Drafts, ModelOptions, ReasoningFormat, Sampling, System, Vision
+from pyggml.cli.options import (
+    ChatTemplate,
+    Drafts,
+    ModelOptions,
+    PromptsOnDisk,
+    ReasoningFormat,
+    Sampling,
+    System,
+    Vision,
+)
 from pyggml.cli.terminal import note, show
 from pyggml.runtime.engine.prompts import counted_ids, encode
 
@@ -43,6 +52,7 @@ _COMMAND = re.compile(r"/([a-z?]+)(?:\s+(.*))?", re.DOTALL | re.IGNORECASE)
 def chat(
     options: ModelOptions,
     drafts: Drafts,
+    on_disk: PromptsOnDisk,
     vision: Vision,
     sampling: Sampling,
     source: Annotated[
@@ -55,7 +65,8 @@ def chat(
     """Talk with a model. From a pipe, each line is one message."""
     failed = False
     model = options.load(source, chat_template, vision.tower)
-    with gg.LLM(model, draft=drafts.draft, image_max_tokens=vision.image_max_tokens, **options.context) as llm:
+    for_llm = options.context | on_disk.keywords
+    with gg.LLM(model, draft=drafts.draft, image_max_tokens=vision.image_max_tokens, **for_llm) as llm:
         keywords = sampling.keywords | {"separate_reasoning": reasoning_format != "none"}
         conversation = Conversation(llm, keywords, system or "")
         note_start(llm, " /help lists the commands.")

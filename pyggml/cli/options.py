@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 import pyggml as gg
 from pyggml.cli.inputs import read_template
+from pyggml.kv.disk.folder import prepared_folder
 
 Source = Annotated[
     str, Argument(metavar="MODEL", help="A GGUF file, a checkpoint folder, or a hub id (owner/name[:Q4_K_M]).")
@@ -90,6 +91,32 @@ class Drafts:
         if self.model_draft is not None:
             return self.model_draft
         return not self.no_draft
+
+
+@dataclass(frozen=True)
+class PromptsOnDisk:
+    """Where long prompts outlive the process. By default they do not."""
+
+    prompt_cache: Annotated[
+        str | None, Option("--prompt-cache", metavar="DIR", help="Keep long prompts in this folder, for later runs.")
+    ] = None
+    prompt_cache_gib: Annotated[
+        float | None, Option("--prompt-cache-gib", min=0.001, max=1e6, help="That folder's limit; by default 16.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        if self.prompt_cache is None and self.prompt_cache_gib is not None:
+            raise ValueError("--prompt-cache-gib is the limit of a --prompt-cache; give that too")
+        if self.prompt_cache is not None:
+            prepared_folder(self.prompt_cache)  # a server may load its first model much later
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """Keywords for `LLM`."""
+        keywords: dict[str, Any] = {"prompt_cache": self.prompt_cache}
+        if self.prompt_cache_gib is not None:
+            keywords["prompt_cache_bytes"] = int(self.prompt_cache_gib * 2**30)
+        return keywords
 
 
 @dataclass(frozen=True)

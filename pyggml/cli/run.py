@@ -12,7 +12,17 @@ from typer import Option
 import pyggml as gg
 from pyggml.cli.answers import note_ending, note_start, texts_of
 from pyggml.cli.inputs import read_picture, read_schema
-from pyggml.cli.options import ChatTemplate, Drafts, ModelOptions, ReasoningFormat, Sampling, Source, System, Vision
+from pyggml.cli.options import (
+    ChatTemplate,
+    Drafts,
+    ModelOptions,
+    PromptsOnDisk,
+    ReasoningFormat,
+    Sampling,
+    Source,
+    System,
+    Vision,
+)
 from pyggml.cli.terminal import read_input, show
 
 
@@ -20,6 +30,7 @@ def run(
     source: Source,
     options: ModelOptions,
     drafts: Drafts,
+    on_disk: PromptsOnDisk,
     vision: Vision,
     sampling: Sampling,
     prompt: Annotated[str | None, Option("-p", "--prompt", help="The text to continue; by default, stdin.")] = None,
@@ -46,7 +57,8 @@ def run(
     keywords: dict[str, Any] = sampling.keywords | {"json_schema": schema}
 
     model = options.load(source, chat_template, vision.tower)
-    with gg.LLM(model, draft=drafts.draft, image_max_tokens=vision.image_max_tokens, **options.context) as llm:
+    for_llm = options.context | on_disk.keywords
+    with gg.LLM(model, draft=drafts.draft, image_max_tokens=vision.image_max_tokens, **for_llm) as llm:
         if as_chat or system or chat_template or pictures:
             stream = llm.stream(messages, separate_reasoning=reasoning_format != "none", **keywords)
         else:

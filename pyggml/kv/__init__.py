@@ -1,6 +1,7 @@
 """The KV cache, which docs/kv-cache.md explains. From the top:
 
 cache.py        `ctx.cache`, as callers see it; state.py saves it, and shift.py moves positions
+disk/           the prompt cache on disk; transfer.py takes a sequence's rows out of the store and into it
 sequence.py     the runtime's handle on one sequence
 appending.py    a call's new tokens; room.py makes room for them
 reuse.py        stored prefixes, which prefixes.py keeps in a tree

@@ -20,13 +20,21 @@ def earlier_fingerprint(files: ModelFiles) -> str:
     return _digest(files.read_without_head() if files.read_without_head else files)
 
 
-def _digest(files: ModelFiles) -> str:
+def whole_digest(files: ModelFiles) -> str:
+    """As `fingerprint`, of every byte and of the head too. It takes about a second for a gigabyte."""
+    return _digest(files, sampled=False)
+
+
+def _digest(files: ModelFiles, *, sampled: bool = True) -> str:
     prefix = f"{files.metadata['general.architecture']}."
     settings = [(key, np.asarray(value).tolist()) for key, value in files.metadata.items() if key.startswith(prefix)]
     digest = hashlib.sha256(repr(sorted(settings)).encode())
     for name, stored in sorted(files.tensors.items()):
         data = stored.read()
         digest.update(f"{name} {stored.type} {list(stored.ne)}".encode())
+        if not sampled:
+            digest.update(data.data)
+            continue
         for start in range(0, len(data), max(256, len(data) // 16)):
             digest.update(data[start : start + 256].data)
     return digest.hexdigest()

@@ -72,7 +72,7 @@ class LoadedModel:
         self._loaded: tuple[ModelFiles, Transformer] | None = files, network
         self._repack = repack
         self._tower_source = tower or TowerSource(files)
-        self._tower: tuple[Tower, str] | None = None  # with its fingerprint
+        self._tower: tuple[Tower, str, ModelFiles] | None = None  # with its fingerprint
         self._tower_lock = forkable_lock()
 
     def _open(self) -> tuple[ModelFiles, Transformer]:
@@ -100,14 +100,14 @@ class LoadedModel:
         """As `fingerprint`, for the tower."""
         return self._opened_tower()[1]
 
-    def _opened_tower(self) -> tuple[Tower, str]:
+    def _opened_tower(self) -> tuple[Tower, str, ModelFiles]:
         if opened := self._tower:
             return opened
         with self._tower_lock:
             self._open()
             if self._tower is None:
                 files = self._tower_source.open()
-                self._tower = self._built_tower(files), fingerprint(files)
+                self._tower = self._built_tower(files), fingerprint(files), files
             return self._tower
 
     def _built_tower(self, files: ModelFiles) -> Tower:
@@ -185,6 +185,16 @@ class LoadedModel:
 def is_draft_head(files: ModelFiles) -> bool:
     """Whether the file holds only a head, which drafts for another model."""
     return issubclass(families.architecture_of(files), DraftHead)
+
+
+def files_of(model: LoadedModel) -> ModelFiles:
+    """What the model was made from, for the rest of the runtime."""
+    return model._open()[0]
+
+
+def tower_files_of(model: LoadedModel) -> ModelFiles:
+    """The same for its tower."""
+    return model._opened_tower()[2]
 
 
 def _own_head(weights: Weights, network: Transformer) -> DraftHead | None:

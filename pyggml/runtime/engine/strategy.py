@@ -6,11 +6,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from pyggml.kv.cells import Integers
+from pyggml.kv.disk.prompts import DiskPrompt
 from pyggml.kv.prefixes import common_length
 from pyggml.kv.recurrent import SNAPSHOT_SPACING, SNAPSHOTS_BEFORE_END
 from pyggml.kv.sequence import CachedSequence
 from pyggml.runtime.engine.completion import FinishReason
 from pyggml.runtime.engine.looking import Looking
+from pyggml.runtime.engine.prompt_cache import PromptCache
 from pyggml.runtime.engine.request import Request
 from pyggml.runtime.forward.decoder import Decoder
 from pyggml.runtime.forward.graphs import Outputs, PassGraph
@@ -53,6 +55,9 @@ class Strategy(ABC):
         self.request = request
         self.sequence = decoder.new_sequence()
         self.caller: object = request  # the same for all the requests that one call has made
+        self._prompt_cache: PromptCache | None = None
+        self._on_disk: DiskPrompt | None = None
+        self._has_begun_anew = False  # whether the disk has yet to be asked for more of the prompt
         self._decoder = decoder
         self._label = label
         self._looking = Looking(request.spans, decoder)
@@ -70,6 +75,12 @@ class Strategy(ABC):
     @abstractmethod
     def accept(self, runs: Sequence[Run], results: Results) -> FinishReason | None:
         """Makes what it will of the pass that has evaluated those runs, and says why the request ends, if it does."""
+
+    def use_prompt_cache(self, prompt_cache: PromptCache | None) -> None:
+        """Lets it start from what is on disk, and leave its prompt there."""
+        self._prompt_cache = prompt_cache
+        if prompt_cache:
+            prompt_cache.prepare(self.request)
 
     def first_wanted(self) -> int:
         """The first position whose results it needs. Everything before that may come from the cache."""
@@ -93,6 +104,7 @@ class Strategy(ABC):
         others = [other.sequence for other in running if other is not self]
         match = self.sequence.begin_on(self.reusable(), others)
         self._marks.add(match.common)
+        self._has_begun_anew = True
         return match.reused
 
     def promises(self, keys: Integers, at_least: int) -> bool:
@@ -111,6 +123,9 @@ class Strategy(ABC):
         if failed:
             for sequence in filter(None, [self.sequence, *self._stored]):
                 sequence.discard()
+        if on_disk := self._on_disk:
+            self._on_disk = None
+            on_disk.save(self._marks, ending=True)
         self._stored.append(self.sequence.release())
         self._looking.stop()
 
@@ -120,6 +135,8 @@ class Strategy(ABC):
         if len(tokens) > self.sequence.longest and self.sequence.length:  # it starts over, in chunks like a prompt
             self.release()
             self.begin([])
+        if self._prompt_cache:
+            self._use_disk(self._prompt_cache)
         start = self.sequence.length
         first_wanted = max(self.first_wanted(), start)
         max_rows = max(1, room // ROW_COST)
@@ -132,3 +149,19 @@ class Strategy(ABC):
         n_logits = max(0, end - first_wanted)
         number = self.sequence.number
         return Run(number, tokens[start:end], n_logits, None, self._marks, self._label, len(tokens), pictures)
+
+    def _use_disk(self, prompt_cache: PromptCache) -> None:
+        """First takes what the disk has of the prompt, and then gives it what has been computed."""
+        request = self.request
+        if self._decoder.hooks or self._decoder.interventions.names:  # their cells must never mix with plain ones
+            self._on_disk = None
+        elif self._has_begun_anew:
+            self._has_begun_anew = False
+            self._on_disk = prompt_cache.open(request, self.sequence, self._keys()[: request.n_prompt])
+            if self._on_disk:
+                n_before = self.sequence.length
+                self._marks.add(self._on_disk.restore(self.first_wanted()))
+                if self.sequence.length > n_before and not request.is_answering:
+                    request.n_cached = self.sequence.length
+        if self._on_disk:
+            self._on_disk.save(self._marks, ending=False)
