@@ -88,7 +88,7 @@ class Ask(Fields):
     needs_encoder: ClassVar[bool] = False
     keep_alive_seconds: ClassVar[float | None] = None  # if a silent stream needs them more often than usual
 
-    model: str = ""  # there is only one, so any name will do
+    model: str = ""  # the server finds it, before `reply`
 
     @property
     def n_choices(self) -> int:
@@ -169,7 +169,7 @@ class SamplingAsk(Ask):
         return (self.seed + choice) % 2**63
 
 
-A = TypeVar("A", bound=Ask)
+A = TypeVar("A", bound=Fields)
 
 
 def parse(kind: type[A], body: bytes | Json) -> A:
@@ -186,29 +186,32 @@ def parse(kind: type[A], body: bytes | Json) -> A:
     raise ApiError(400, f"{name}: {error['msg']}", param=str(error["loc"][0]))
 
 
-def json_text(body: Json) -> str:
-    """The body as JSON. An iterator is written as a list, item by item, so that other threads can run meanwhile."""
-    return "".join(_json_pieces(body))
+def json_text(body: Json, space: str = "") -> str:
+    """The body as JSON. An iterator is written as a list, item by item, so that other threads can run meanwhile.
+
+    `space` follows each comma and colon. Responses have none, since some clients search the text, as llama.vim does.
+    """
+    return "".join(_json_pieces(body, f",{space}", f":{space}"))
 
 
-def _json_pieces(value: Any) -> Iterator[str]:
+def _json_pieces(value: Any, comma: str, colon: str) -> Iterator[str]:
     if isinstance(value, Iterator):
         yield "["
         for index, item in enumerate(value):
             if index:
-                yield ", "
-            yield "".join(_json_pieces(item))
+                yield comma
+            yield "".join(_json_pieces(item, comma, colon))
         yield "]"
     elif isinstance(value, dict) and any(isinstance(item, dict | Iterator) for item in value.values()):
         yield "{"
         for index, (key, item) in enumerate(value.items()):
             if index:
-                yield ", "
-            yield f"{json.dumps(key)}: "
-            yield from _json_pieces(item)
+                yield comma
+            yield json.dumps(key) + colon
+            yield from _json_pieces(item, comma, colon)
         yield "}"
     else:
-        yield json.dumps(value)
+        yield json.dumps(value, separators=(comma, colon))
 
 
 def format_in(config: Json, param: str) -> Any:

@@ -21,6 +21,9 @@ class Header:
     embeds: bool
     reranks: bool
     sees: bool
+    fills_gaps: bool = False  # whether it takes a suffix
+    n_parameters: int = 0  # 0 if not known
+    weight_type: str = ""  # that of its largest matrix
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class Offer:
     modified: datetime
     is_loaded: bool
     last_used: datetime | None
-    max_tokens: int | None  # that a sequence may have; None until it has been loaded once
+    max_tokens: int | None  # that a sequence may have; for a stored model, None until its first use
     read_header: Callable[[], Header]
 
     @property
@@ -51,7 +54,7 @@ class Catalog(Protocol):
         """The one that a request with this `model` gets, or else a 404 that lists them."""
 
 
-def model_card(offer: Offer, max_tokens: int | None) -> Json:
+def model_card(offer: Offer) -> Json:
     """The model, with the fields that the clients of OpenAI and of Anthropic read."""
     return {
         "id": offer.name,
@@ -64,11 +67,11 @@ def model_card(offer: Offer, max_tokens: int | None) -> Json:
         "display_name": offer.name,
         "created_at": offer.modified.strftime("%Y-%m-%dT%H:%M:%SZ"),
         "lifecycle": "active",
-        "max_input_tokens": max_tokens,
-        "max_tokens": max_tokens,
+        "max_input_tokens": offer.max_tokens,
+        "max_tokens": offer.max_tokens,
         # OpenAI has no field for the context. These are OpenRouter's and vLLM's.
-        "context_length": max_tokens,
-        "max_model_len": max_tokens,
+        "context_length": offer.max_tokens,
+        "max_model_len": offer.max_tokens,
     }
 
 

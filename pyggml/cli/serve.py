@@ -6,29 +6,41 @@ import contextlib
 import ipaddress
 import socket
 from importlib.util import find_spec
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 import pyggml as gg
-from pyggml.cli.options import ChatTemplate, Drafts, ModelOptions, ReasoningFormat, Source, Vision
+from pyggml.cli.inputs import read_template
+from pyggml.cli.options import ChatTemplate, Drafts, ModelOptions, PromptsOnDisk, ReasoningFormat, Vision
 from pyggml.cli.terminal import note
-from pyggml.text.chat.prompt import prepare_chat
-from pyggml.text.constrain import constraint
+
+if TYPE_CHECKING:
+    from pyggml.server.registry import Loader, Registry
+
+_MODELS_HELP = "GGUF files, checkpoint folders, hub ids or ollama:NAME. With none, what `pyggml list` shows."
 
 
 def serve(
-    source: Source,
     options: ModelOptions,
     drafts: Drafts,
+    on_disk: PromptsOnDisk,
     vision: Vision,
+    sources: Annotated[list[str] | None, Argument(metavar="[MODEL]...", help=_MODELS_HELP)] = None,
+    model: Annotated[
+        list[str] | None, Option("-m", "--model", metavar="MODEL", help="Another way to give MODEL.")
+    ] = None,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8080,
     api_key: Annotated[str | None, Option(envvar="PYGGML_API_KEY", help="Clients must send this key.")] = None,
     no_api_key: Annotated[
         bool, Option("--no-api-key", help="Serve the network without a key: all who reach the port may call.")
     ] = False,
-    alias: Annotated[str | None, Option("-a", "--alias", help="The model's name in answers.")] = None,
+    alias: Annotated[list[str] | None, Option("-a", "--alias", help="A model's name; give one for each.")] = None,
+    models_max: Annotated[int, Option(min=0, help="Models in memory at once; 0 is as many as fit.")] = 0,
+    models_memory: Annotated[
+        str | None, Option(metavar="SIZE", help="Memory for all models, such as 8GB. By default, what is free.")
+    ] = None,
     parallel: Annotated[int, Option("-np", "--parallel", min=1, help="Sequences that keep a whole window.")] = 8,
     max_queue: Annotated[int, Option(min=1, help="Answers running or waiting, before a 429.")] = 128,
     cors_origins: Annotated[str, Option(help="Origins whose pages may call, with commas; * is all.")] = "",
@@ -36,48 +48,42 @@ def serve(
     reasoning_format: ReasoningFormat = "auto",
     chat_template: ChatTemplate = None,
 ) -> None:
-    """Serve a model over the APIs of OpenAI and Anthropic."""
+    """Serve models over the APIs of OpenAI, Anthropic and Ollama, with a chat page."""
     if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
         raise gg.Error("serving needs the server extra: pip install 'pyggml[server]'")
-    from pyggml.runtime.embed.encoder import is_encoder
     from pyggml.server import Service, run_server
     from pyggml.server.callers import Callers
+    from pyggml.server.registry import Loader
 
+    given = [*(sources or []), *(model or [])]
+    aliases = alias or []
+    if len(given) != 1:
+        for_one = {"--lora": options.lora, "-md": drafts.model_draft, "--mmproj": vision.mmproj}
+        _refuse_any(for_one | {"--chat-template": chat_template})
+    if aliases and len(aliases) != len(given):
+        raise ValueError(f"give one --alias for each model, in their order: {len(given)}, not {len(aliases)}")
+    max_bytes = _bytes_in(models_memory)
+    for_llm = {"n_seq_max": parallel, "draft": drafts.draft, "image_max_tokens": vision.image_max_tokens}
+    loader = Loader(
+        quantize=options.quantize,
+        repack=False if options.no_repack else None,
+        lora=options.lora,
+        mmproj=vision.tower,
+        chat_template=chat_template and read_template(chat_template),
+        llm=for_llm | on_disk.keywords | options.context,
+    )
     api_key = _checked_key(api_key, no_api_key=no_api_key)
     host = host.strip("[]") or "0.0.0.0"
     listener, is_local = _listen(host, port, may_be_public=bool(api_key) or no_api_key)
-    with listener, contextlib.ExitStack() as stack:
+    with listener:
         names = _listed(allowed_hosts)
         if not (is_local or names):
             # A network has names of its own for this machine. A page that takes one of them over still lacks the key.
             names = ["*"] if api_key else [socket.gethostname()]
         callers = Callers(_listed(cors_origins), [host, *names])
-        model: gg.LLM | gg.Encoder
-        if is_encoder(source):
-            if options.lora:
-                raise ValueError("--lora is not supported for an encoder")
-            if vision.mmproj:
-                raise ValueError("--mmproj is not supported for an encoder")
-            model = stack.enter_context(gg.Encoder(source, quantize=options.quantize, n_threads=options.n_threads))
-            _warm_up_encoder(model)
-            name = model.name
-            room = f"texts of up to {model.max_tokens:,} tokens"
-        else:
-            loaded = options.load(source, chat_template, vision.tower)
-            model = gg.LLM(
-                loaded,
-                n_seq_max=parallel,
-                draft=drafts.draft,
-                image_max_tokens=vision.image_max_tokens,
-                **options.context,
-            )
-            stack.enter_context(model)
-            _warm_up_llm(model)
-            name = loaded.name
-            room = model.context.describe()
+        models, description = _registry(given, aliases, loader, models_max or None, max_bytes)
         service = Service(
-            model,
-            name=alias or name,
+            models,
             api_key=api_key,
             max_queue=max_queue,
             separate_reasoning=reasoning_format != "none",
@@ -85,7 +91,53 @@ def serve(
             allowed_hosts=callers.hosts,
         )
         url = _url(host, port=listener.getsockname()[1])
-        run_server(service, listener, lambda: note(f"serving {alias or name} with {room} at {url}"))
+        run_server(service, listener, lambda: note(f"serving {description} at {url}"))
+
+
+def _registry(
+    given: list[str], aliases: list[str], loader: Loader, max_models: int | None, max_bytes: int | None
+) -> tuple[Registry, str]:
+    """The models, and what to say of them."""
+    from pyggml.server.registry import Registry, Room
+
+    if len(given) == 1:
+        if max_bytes:
+            raise ValueError("--models-memory is for several models, and a lone one stays loaded; size it with -c")
+        engine = loader.load_alone(given[0])
+        if isinstance(engine, gg.LLM):
+            name = engine.model.name
+            length = engine.context.describe()
+        else:
+            name = engine.name
+            length = f"texts of up to {engine.max_tokens:,} tokens"
+        name = aliases[0] if aliases else name
+        return Registry.of_one(engine, name), f"{name} with {length}"
+
+    loader.check()
+    room = Room(max_models, max_bytes)
+    if given:
+        models = Registry.of_named(given, aliases, loader, room)
+        return models, ", ".join(f"{offer.name} ({offer.max_tokens:,} tokens)" for offer in models.offers())
+    models = Registry.of_stored(loader, room)
+    return models, f"what `pyggml list` shows ({len(models.offers())} now)"
+
+
+def _refuse_any(flags: dict[str, str | None]) -> None:
+    for flag, value in flags.items():
+        if value is not None:
+            raise ValueError(f"{flag} belongs to one model; name exactly one, or give that model a server of its own")
+
+
+def _bytes_in(size: str | None) -> int | None:
+    from pydantic import ByteSize, TypeAdapter
+
+    if size is None:
+        return None
+    with contextlib.suppress(ValueError):
+        n_bytes = int(TypeAdapter(ByteSize).validate_python(size))
+        if n_bytes >= 10**6:  # less is a number whose unit was left out
+            return n_bytes
+    raise ValueError(f"--models-memory should be a size with its unit, such as 8GB or 500MiB, not {size!r:.40}")
 
 
 def _checked_key(api_key: str | None, *, no_api_key: bool) -> str | None:
@@ -97,21 +149,6 @@ def _checked_key(api_key: str | None, *, no_api_key: bool) -> str | None:
     if no_api_key:
         raise ValueError("give --api-key (or PYGGML_API_KEY) or --no-api-key, not both")
     return api_key
-
-
-def _warm_up_llm(llm: gg.LLM) -> None:
-    """Compiles and packs now, so that the first client does not wait."""
-    llm.generate("Hello", max_tokens=2)
-    llm.forget()
-    with contextlib.suppress(gg.Error):  # this holds the GIL for long, so no stream should be waiting
-        constraint.engine(llm.tokenizer)
-    with contextlib.suppress(gg.Error, ValueError):  # studies the format of calls, and warns if it is the generic one
-        prepare_chat(llm.tokenizer, [{"role": "user", "content": "Hello"}], tools=[{"name": "greet"}])
-
-
-def _warm_up_encoder(encoder: gg.Encoder) -> None:
-    query = "Hello" if encoder.is_reranker else None
-    encoder.run(encoder.tokenize(["Hello"], query=query, truncate=True))
 
 
 def _url(host: str, port: int) -> str:

@@ -37,7 +37,9 @@ def compile_graph(
     if missing:
         precompile(missing, n_threads)
         plan = lower(nodes, outputs, n_threads)
-    if plan.to_pack:
+    if all(storage.packed for storage in plan.to_pack):  # then another model's packing need not hold this plan up
+        _pack_weights(plan)
+    else:
         with _packing:
             _pack_weights(plan)
     return Program(plan, outputs, arena, chain)

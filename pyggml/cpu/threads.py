@@ -13,6 +13,7 @@ from pyggml.cpu.simd import CACHE_LINE
 from pyggml.graph.graph import MAX_THREADS
 from pyggml.graph.storage import address, allocate
 from pyggml.system.forking import at_fork
+from pyggml.system.sharing import current_party
 
 ffi.cdef("int sched_yield(void); int usleep(unsigned); int SwitchToThread(void); void Sleep(unsigned);")
 _system = ffi.dlopen("kernel32" if sys.platform == "win32" else None)
@@ -80,7 +81,20 @@ _idle: list[Team] = []
 
 
 def run(job: int, n_threads: int) -> None:
-    """`Team.run` on a team that nobody else is using."""
+    """`Team.run` on a team that nobody else is using. A thread that works for a party waits for that party's turn."""
+    sharing = current_party.get()
+    if sharing is None:
+        _run_on_idle_team(job, n_threads)
+        return
+    cores, party = sharing
+    cores.begin_run(party)
+    try:
+        _run_on_idle_team(job, n_threads)  # the next party gets the same team, whose workers are still spinning
+    finally:
+        cores.end_run(party)
+
+
+def _run_on_idle_team(job: int, n_threads: int) -> None:
     try:
         team = _idle.pop()
     except IndexError:

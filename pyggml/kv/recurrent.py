@@ -44,6 +44,10 @@ class States:
         self.buffers: dict[int, list[Tensor]] = {}
         self._grow(self._max_snapshots + 16)
 
+    def most_bytes(self, n_sequences: int) -> int:
+        """What so many sequences' states take, with as many snapshots as are kept."""
+        return (n_sequences + self._max_snapshots) * self.slot_bytes
+
     def rows(self) -> dict[str, NDArray[np.float32]]:
         """Each buffer in place, `(capacity, size)`, by a name for its layer and part."""
         return {

@@ -47,6 +47,7 @@ class ContextOptions(TypedDict, total=False):
     hooks: Mapping[str, Hook] | None
     snapshot_bytes: int
     memory_share: float
+    cache_budget: int | None
     draft_head: bool | DraftHead
 
 
@@ -111,12 +112,13 @@ class Model(LoadedModel):
         hooks: Mapping[str, Hook] | None = None,
         snapshot_bytes: int = SNAPSHOT_BYTES,
         memory_share: float = MEMORY_SHARE,
+        cache_budget: int | None = None,
         draft_head: bool | DraftHead = True,
     ) -> Context:
         """A new, empty context with `n_ctx` cells for all its sequences, which computes `n_ubatch` tokens at a time.
 
         Without `n_ctx`, or with 0, a sequence may have the model's trained length, lowered until the cache fits in
-        `memory_share` of the memory that the weights leave free.
+        `memory_share` of the memory that the weights leave free, or in `cache_budget` bytes if those are given.
         Window layers have cells for `n_seq_max` whole windows and a micro-batch, or all `n_ctx` with `swa_full`.
         K and V are f32, f16, bf16, q8_0 or q4_0. `n_kv` grows in steps of `n_pad`: 256, or 32 without `flash_attn`.
         Recurrent layers keep up to `snapshot_bytes` of earlier states, from which an `LLM` can resume a prefix.
@@ -125,7 +127,9 @@ class Model(LoadedModel):
         head = self._head_for(draft_head)
         layouts = self._layouts + layouts_of(head)
         options = _cache_options(n_ubatch, n_seq_max, type_k, type_v, swa_full, snapshot_bytes)
-        lengths = self._lengths(n_ctx, layouts, options, real("memory_share", memory_share, 0, 1))
+        if cache_budget is not None:
+            cache_budget = count("cache_budget", cache_budget, 0, 1 << 60)
+        lengths = self._lengths(n_ctx, layouts, options, real("memory_share", memory_share, 0, 1), cache_budget)
         size = dataclasses.replace(self._sized(options, lengths.n_ctx), short_length=self._short_length(n_ctx))
         n_threads = default_threads() if n_threads is None else count("n_threads", n_threads, 1, MAX_THREADS)
         flash_attn = bool(flash_attn)
@@ -185,7 +189,12 @@ class Model(LoadedModel):
         return self.draft_head if draft_head else None
 
     def _lengths(
-        self, n_ctx: int | None, layouts: Sequence[Layout], options: CacheSize, memory_share: float
+        self,
+        n_ctx: int | None,
+        layouts: Sequence[Layout],
+        options: CacheSize,
+        memory_share: float,
+        cache_budget: int | None = None,
     ) -> Lengths:
         n_ctx = 0 if n_ctx is None else count("n_ctx", n_ctx, 0, MAX_POSITION - 1)
         if n_ctx:
@@ -197,6 +206,9 @@ class Model(LoadedModel):
             return sum(size.bytes(layouts)) + n_cells * per_cell
 
         free_bytes = min(self._bytes_left_by_weights, available_memory())
+        if cache_budget is not None:
+            free_bytes = cache_budget
+            memory_share = 1
         if any(isinstance(layout, StateLayout) for layout in self._layouts):
             free_bytes -= options.snapshot_bytes
         return default_lengths(self._max_positions or self._n_trained, bytes_of, memory_share * free_bytes)

@@ -1,6 +1,7 @@
 """The routes of `pyggml.api` over HTTP. The `LLM` does all the scheduling.
 
     app.py        the routes and the key; start here
+    registry/     the models: their names, and which of them are in memory
     bodies.py     how large a body may be
     exchange.py   one request's thread and its response, whole or streamed
     events.py     a stream's events, and its keep-alives

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import hmac
 import signal
 import socket
 import weakref
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 import uvicorn
 from fastapi import Depends, FastAPI, Request
@@ -19,11 +21,15 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pyggml.api import ROUTES, ApiError, Ask, Served
+from pyggml.api.history import History
 from pyggml.api.models import Catalog, model_card, model_list
+from pyggml.api.ollama import OllamaAsk
+from pyggml.errors import Error
 from pyggml.runtime import LLM
 from pyggml.runtime.embed.encoder import Encoder
-from pyggml.server.bodies import read_body
+from pyggml.server.bodies import ANY_MODELS_TOKENS, check_body, read_body
 from pyggml.server.callers import Callers
+from pyggml.server.discovery import discovery_routes
 from pyggml.server.exchange import MAX_STALL_SECONDS, Exchange, json_response, refusal_response
 from pyggml.server.metrics import Metrics
 from pyggml.server.page.answers import PageAsk
@@ -35,31 +41,33 @@ _LAST_WORDS_SECONDS = 2  # that a response has after the server begins to shut d
 
 
 class Service:
-    """One model behind `app`. `cors_origins` and `allowed_hosts` let in callers that `Callers` would refuse."""
+    """One model under a `name`, or those of a `Registry`, behind `app`.
+
+    `cors_origins` and `allowed_hosts` let in callers that `Callers` would refuse.
+    """
 
     def __init__(
         self,
-        llm: LLM | Encoder,
+        llm: LLM | Encoder | Registry,
         *,
-        name: str,
+        name: str = "model",
         api_key: str | None = None,
         max_queue: int = 128,
         separate_reasoning: bool = True,
         cors_origins: Sequence[str] = (),
         allowed_hosts: Sequence[str] = (),
     ) -> None:
-        self.llm = llm
-        self.name = name
+        self._models = llm if isinstance(llm, Registry) else Registry.of_one(llm, name)
+        self.catalog: Catalog = self._models
         self._api_key = api_key
-        self._served = Served(llm, name, separate_reasoning)
+        self._separate_reasoning = separate_reasoning
+        self._history = History()  # of all models, so it outlasts any of them
         self._queue = AnswerQueue(max_queue)
-        self._max_length = self._served.max_tokens
-        self.catalog: Catalog = Registry(self._served)
-        self._card = model_card(self.catalog.find(name), self._max_length)
+        self._max_length = self._models.find("").max_tokens if self._models.only else None
         self._callers = Callers(cors_origins, allowed_hosts)
         self._closing = False
         self._exchanges = weakref.WeakSet[Exchange]()
-        self._metrics = Metrics(llm, lambda: self._queue.n_answers)
+        self._metrics = Metrics(self._models, lambda: self._queue.n_answers)
 
         self.app = FastAPI(openapi_url=None)
         self._add_routes()
@@ -70,12 +78,13 @@ class Service:
         for path, kind in ROUTES.items():
             self.app.post(path, dependencies=guard)(self._handler(kind))
         self.app.api_route("/v1/responses/{id}", methods=["GET", "DELETE"], dependencies=guard)(self._stored)
-        self.app.get("/v1/models", dependencies=guard)(self._models)
-        self.app.get("/v1/models/{name:path}", dependencies=guard)(self._model)
+        self.app.get("/v1/models", dependencies=guard)(self._list_models)
+        self.app.get("/v1/models/{name:path}", dependencies=guard)(self._describe_model)
         self.app.get("/tokenizer_info", dependencies=guard)(self._tokenizer_info)
         self.app.get("/metrics", dependencies=guard)(self._report)
         self.app.post("/page/chat", dependencies=guard)(self._handler(PageAsk))
         self.app.include_router(page_routes(self.catalog, guard))
+        self.app.include_router(discovery_routes(self.catalog, guard))
         self.app.get("/health")(self._health)
         for error in (ApiError, HTTPException):
             self.app.add_exception_handler(error, _refuse)
@@ -92,7 +101,7 @@ class Service:
     async def close(self) -> None:
         """Refuses new requests, and ends the running ones."""
         self._closing = True
-        await run_in_threadpool(self.llm.close)
+        await run_in_threadpool(self._models.close)
         for exchange in self._exchanges:
             exchange.end_within(_LAST_WORDS_SECONDS)
 
@@ -128,38 +137,50 @@ class Service:
     async def _report(self) -> Response:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def _models(self) -> Response:
-        return json_response(model_list([self._card]))
+    def _list_models(self) -> Response:
+        return json_response(model_list([model_card(offer) for offer in self._models.offers()]))
 
-    async def _model(self, name: str) -> Response:
-        if name != self.name:
-            raise ApiError(404, f"the only model here is {self.name}", code="model_not_found")
-        return json_response(self._card)
+    def _describe_model(self, name: str) -> Response:
+        return json_response(model_card(self._models.described(name)))
 
-    def _tokenizer_info(self) -> Response:
-        tokenizer = self.llm.tokenizer
-        if not tokenizer.available:
-            raise ApiError(404, f"{self.name} has no vocabulary")
-        named = {f"{name}_token": tokenizer.vocabulary.tokens[id] for name, id in tokenizer.vocabulary.named.items()}
+    def _tokenizer_info(self, model: str = "") -> Response:
+        try:
+            tokenizer = self._models.tokenizer(model)
+            if not tokenizer.available:
+                raise ApiError(404, f"{tokenizer.name} has no vocabulary")
+            vocabulary = tokenizer.vocabulary
+        except Error as error:
+            raise ApiError(500, str(error)) from None
+        named = {f"{name}_token": vocabulary.tokens[id] for name, id in vocabulary.named.items()}
         return json_response(named | {"chat_template": tokenizer.chat_template})
 
     def _stored(self, id: str, request: Request) -> Response:
         deletes = request.method == "DELETE"
-        response, _ = self._served.history.get(id, remove=deletes)
+        response, _ = self._history.get(id, remove=deletes)
         return json_response({"id": id, "object": "response", "deleted": True} if deletes else response)
 
     def _handler(self, kind: type[Ask]) -> Callable[[Request], Awaitable[Response]]:
         async def handle(request: Request) -> Response:
-            body = await read_body(request, self._max_length)
-            if kind.needs_encoder:
-                _ = self._served.encoder  # for another model the route does not exist, whatever the body
+            body = await read_body(request, self._max_length or ANY_MODELS_TOKENS)
+            if (
+                kind.needs_encoder and self._models.only
+            ):  # for another model the route does not exist, whatever the body
+                _ = Served(self._models.only, self._models.find("").name).encoder
             if self._closing:
                 raise ApiError(503, "the server is shutting down")
-            exchange = Exchange(kind, body, self._served, self._queue)
+            borrow = functools.partial(self._borrowed, body, request.scope["path"])
+            exchange = Exchange(kind, body, borrow, self._models.unload, self._queue)
             self._exchanges.add(exchange)
             return exchange
 
         return handle
+
+    @contextlib.contextmanager
+    def _borrowed(self, body: bytes, path: str, ask: Ask, has_left: Callable[[], bool]) -> Iterator[Served]:
+        with self._models.lend(ask.model, needs_encoder=ask.needs_encoder, has_left=has_left) as (name, model):
+            served = Served(model, name, self._separate_reasoning, self._history)
+            check_body(body, path, served.max_tokens)
+            yield served
 
 
 def run_server(service: Service, listener: socket.socket, ready: Callable[[], None]) -> None:
@@ -197,5 +218,6 @@ def _keys_in(headers: Headers) -> list[str]:
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, f"{error.detail}: see /v1/models, and POST to {', '.join(ROUTES)}")
-    kind = ROUTES.get(request.scope["path"], Ask)
+    path = request.scope["path"]
+    kind = OllamaAsk if path.startswith("/api/") else ROUTES.get(path, Ask)
     return refusal_response(kind, error)

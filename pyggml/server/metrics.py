@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pyggml.api.answers import Answers
+from pyggml.errors import Error
 from pyggml.runtime import LLM
+from pyggml.server.registry import Registry
 
-ANSWERS_KEY = "pyggml.answers"  # where a route leaves its answers in the ASGI scope
+TALLY_KEY = "pyggml.tally"  # where a route leaves its `Tally` in the ASGI scope
+
+M = TypeVar("M", Counter, Histogram)
 
 _LOG = logging.getLogger("pyggml.server")
 # These are logged only for debugging.
@@ -25,24 +34,64 @@ _COUNTS = {
     "drafted_tokens": "Tokens that a draft proposed.",
     "accepted_tokens": "Drafted tokens that were kept.",
 }
+_GAUGES: dict[str, tuple[str, Callable[[LLM], int]]] = {
+    "running_answers": ("Answers in the batch.", lambda llm: llm.n_running),
+    "waiting_answers": ("Answers that wait for room in it.", lambda llm: llm.n_requests - llm.n_running),
+    "kv_cache_used_cells": ("Cells in use, stored prefixes included.", lambda llm: llm.context.cache.n_used),
+    "kv_cache_cells": ("The size of the cache.", lambda llm: llm.context.n_ctx),
+}
+
+
+@dataclass(frozen=True)
+class Tally:
+    """What a request's answers came to. Unlike them, it does not keep their model in memory."""
+
+    model: str
+    totals: dict[str, int]  # for each of `_COUNTS`
+    first_event_at: float | None
+
+    @classmethod
+    def of(cls, model: str, answers: Answers) -> Tally:
+        """Once they have ended."""
+        completions = list(answers.done.values())
+        totals = {name: sum(getattr(done, name) for done in completions) for name in _COUNTS}
+        return cls(model, totals, answers.first_event_at)
+
+
+class _ModelGauges(Collector):
+    """They take no lock, so reading them never waits for a step or a load."""
+
+    def __init__(self, models: Registry, labels: list[str]) -> None:
+        self._models = models
+        self._labels = labels
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        engines = self._models.engines()
+        loaded = GaugeMetricFamily("pyggml_model_loaded", "1 for a model in memory.", labels=self._labels)
+        for model, engine in engines.items():
+            loaded.add_metric([model], engine is not None)
+        yield loaded
+        for name, (about, read) in _GAUGES.items():
+            gauge = GaugeMetricFamily(f"pyggml_{name}", about, labels=self._labels)
+            for model, engine in engines.items():
+                if isinstance(engine, LLM):
+                    with contextlib.suppress(Error):  # it has just been unloaded
+                        gauge.add_metric([model], read(engine))
+            yield gauge
 
 
 class Metrics:
-    """Those of one server. The gauges take no lock, so reading them never waits for a step."""
+    """Those of one server. If it can have several models, what concerns one of them has the label `model`."""
 
-    def __init__(self, model: object, n_queued: Callable[[], int]) -> None:
+    def __init__(self, models: Registry, n_queued: Callable[[], int]) -> None:
         self.registry = registry = CollectorRegistry()
-        gauges = {"queued_answers": ("Answers that count towards --max-queue.", n_queued)}
-        if isinstance(model, LLM):
-            gauges |= {
-                "running_answers": ("Answers in the batch.", lambda: model.n_running),
-                "waiting_answers": ("Answers that wait for room in it.", lambda: model.n_requests - model.n_running),
-                "kv_cache_used_cells": ("Cells in use, stored prefixes included.", lambda: model.context.cache.n_used),
-                "kv_cache_cells": ("The size of the cache.", lambda: model.context.n_ctx),
-            }
-        for name, (about, read) in gauges.items():
-            Gauge(f"pyggml_{name}", about, registry=registry).set_function(read)
-        self._counts = {name: Counter(f"pyggml_{name}", about, registry=registry) for name, about in _COUNTS.items()}
+        self._labels = labels = [] if models.only else ["model"]
+        registry.register(_ModelGauges(models, labels))
+        queued = Gauge("pyggml_queued_answers", "Answers that count towards --max-queue.", registry=registry)
+        queued.set_function(n_queued)
+        self._counts = {
+            name: Counter(f"pyggml_{name}", about, labels, registry=registry) for name, about in _COUNTS.items()
+        }
         self._requests = Counter("pyggml_http_requests", "Requests ended.", ["route", "status"], registry=registry)
         self._seconds = Histogram(
             "pyggml_request_seconds", "Time to the end of a response.", ["route"], registry=registry, buckets=_SECONDS
@@ -50,6 +99,7 @@ class Metrics:
         self._first_token = Histogram(
             "pyggml_time_to_first_token_seconds",
             "Time to an answer's first piece.",
+            labels,
             registry=registry,
             buckets=_SECONDS,
         )
@@ -82,21 +132,21 @@ class Metrics:
         self._seconds.labels(route).observe(seconds)
 
         line = f"{scope['method']:.10} {route} {status} {seconds:.2f} s"
-        answers = scope.get(ANSWERS_KEY)
-        if answers:
-            totals = self._record_answers(answers, started)
+        if tally := scope.get(TALLY_KEY):
+            self._record_tally(tally, started)
+            totals = tally.totals
             line += f", {totals['prompt_tokens']} prompt tokens ({totals['cached_tokens']} cached)"
             line += f", {totals['completion_tokens']} generated"
+            if self._labels:
+                line += f" by {tally.model}"
         level = logging.DEBUG if route in _POLLED else logging.INFO
         _LOG.log(level, "%s", line)
 
-    def _record_answers(self, answers: Answers, started: float) -> dict[str, int]:
-        """Gives the request's total for each of `_COUNTS`."""
-        completions = list(answers.done.values())
-        totals = {}
+    def _record_tally(self, tally: Tally, started: float) -> None:
+        def of_model(metric: M) -> M:
+            return metric.labels(tally.model) if self._labels else metric
+
         for name, counter in self._counts.items():
-            totals[name] = sum(getattr(done, name) for done in completions)
-            counter.inc(totals[name])
-        if answers.first_event_at:
-            self._first_token.observe(answers.first_event_at - started)
-        return totals
+            of_model(counter).inc(tally.totals[name])
+        if tally.first_event_at:
+            of_model(self._first_token).observe(tally.first_event_at - started)

@@ -2,16 +2,37 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
+from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
 from pyggml.errors import ModelError
 from pyggml.formats.stores import hub
+from pyggml.formats.stores.downloads import download
 from pyggml.formats.stores.hub_cache import keep_listing, listed_files
 
 _SNAPSHOT = re.compile(r"models--[\w.-]+--[\w.-]+/snapshots/[0-9a-f]{40}", re.ASCII)
 _PATIENCE = 30.0  # seconds to wait for the list of files
+
+
+class OutOfReachError(ModelError):
+    """A file that pictures need could not be downloaded. The cause says why."""
+
+
+_may_download = ContextVar("may_download", default=True)
+
+
+@contextlib.contextmanager
+def no_downloads() -> Iterator[None]:
+    """Inside the block, this thread gets an error for what a snapshot lacks. A server's requests run so."""
+    token = _may_download.set(False)
+    try:
+        yield
+    finally:
+        _may_download.reset(token)
 
 
 @dataclass(frozen=True)
@@ -41,6 +62,7 @@ class Snapshot:
         """The commit's files, for which the hub is asked at most once."""
         names = self.known_files()
         if names is None:
+            self._check_may_download("its vision tower")
             try:
                 names = hub.list_files(self.repo, self.folder.name, _PATIENCE)
             except Exception as error:  # which differ between versions of huggingface_hub
@@ -59,15 +81,23 @@ class Snapshot:
         """The cached file, downloaded first if it is missing."""
         if (self.folder / name).exists():
             return self.folder / name
-        from huggingface_hub import hf_hub_download
-
+        self._check_may_download(name)
         try:
-            return Path(hf_hub_download(self.repo, name, revision=self.folder.name, cache_dir=self.folder.parents[2]))
+            return download(self.repo, name, self.folder.name, self.folder.parents[2])
+        except ModelError:
+            raise
         except Exception as error:
             raise self._out_of_reach(name, error) from error
 
+    def _check_may_download(self, what: str) -> None:
+        if not _may_download.get():
+            raise ModelError(
+                f"to see pictures, {self.repo} needs {what}, which the cache lacks, and a request downloads nothing. "
+                "Start `pyggml serve` with this model's name while the hub is in reach"
+            )
+
     def _out_of_reach(self, what: str, error: Exception) -> ModelError:
-        return ModelError(
+        return OutOfReachError(
             f"to see pictures, {self.repo} needs {what}, which the cache lacks. Send a picture once with the hub in "
             f"reach, or give a tower as mmproj= or --mmproj. The hub could not be asked: {hub.reason(error)}"
         )

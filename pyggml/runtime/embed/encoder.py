@@ -72,6 +72,7 @@ class Encoder:
         architecture = families.architecture_of(files)
         settings.require("version", 1)
         self.name = files.name
+        self.paths = files.paths
         self.metadata = files.metadata
         self.tokenizer = Tokenizer(files)
         self.prompts = {key.partition(".")[2]: settings.get(key, str) for key in own if key.startswith("prompt.")}

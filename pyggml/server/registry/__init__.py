@@ -1,36 +1,15 @@
-"""The models of a server."""
+"""The models of a server: which there are, and which of them are in memory.
 
-from __future__ import annotations
+catalogs.py   the models on offer: one that is given, several that are named, or all that are stored; start here
+names.py      which model a request's `model` means
+lending.py    lends a model to a request, loads it on first use, and unloads what nobody holds
+room.py       what counts as short of memory, and which models have to go
+sources.py    where a model's files are, and what their header says
+loading.py    the options that all models share, and the one place where a model is made
+"""
 
-from datetime import UTC, datetime
+from pyggml.server.registry.catalogs import Registry
+from pyggml.server.registry.loading import Loader
+from pyggml.server.registry.room import Room
 
-from pyggml.api import Served
-from pyggml.api.models import Header, Offer
-from pyggml.runtime import LLM
-
-
-class Registry:
-    """The one model, under any name."""
-
-    def __init__(self, served: Served) -> None:
-        self._served = served
-        self._started = datetime.now(UTC)
-
-    def offers(self) -> list[Offer]:
-        """All models."""
-        return [self.find("")]
-
-    def find(self, name: str) -> Offer:
-        """The model that a request with this name gets."""
-        served = self._served
-        paths = served.model.model.paths if isinstance(served.model, LLM) else ()
-        n_bytes = sum(path.stat().st_size for path in paths)
-        return Offer(served.name, n_bytes, self._started, True, None, served.max_tokens, self._header)
-
-    def _header(self) -> Header:
-        model = self._served.model
-        template = model.tokenizer.chat_template
-        length = self._served.max_tokens
-        if isinstance(model, LLM):
-            return Header(model.model.metadata, template, length, True, False, False, model.model.sees)
-        return Header(model.metadata, template, length, False, not model.is_reranker, model.is_reranker, False)
+__all__ = ["Loader", "Registry", "Room"]

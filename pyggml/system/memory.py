@@ -1,0 +1,22 @@
+"""How much memory this process holds, and giving back what it no longer needs."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import sys
+
+
+def own_memory() -> int:
+    """The bytes in memory that are not pages of files, which the system can drop."""
+    import psutil
+
+    usage = psutil.Process().memory_info()
+    return int(usage.rss - getattr(usage, "shared", 0))
+
+
+def give_back_memory() -> None:
+    """Frees what only cycles of references hold, and has glibc return its free pages to the system."""
+    gc.collect()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
