@@ -6,10 +6,12 @@
 `as_api_error` gives the status and the body for whatever these raise.
 
     openai/, anthropic/, tokens.py     the routes, each an `Ask` with its fields and a `Reply` with its response
+    ollama/, llama_server/             likewise, for the apps and editors that speak only these
     asks.py                            their base classes, and the sampling fields that all share
     fields.py, settings.py             which of the other fields are ignored, and which are refused
     pictures.py                        gives every spelling of a picture one form, which cannot name a file
     truncation.py                      drops the oldest turns of a conversation that does not fit
+    gaps.py                            encodes a prefix and a suffix, for the model to fill in the middle
     history.py, models.py              the stored responses, and the bodies of /v1/models
     answers.py                         runs a request's prompts on the `LLM`, and gives neutral events
 
@@ -24,6 +26,8 @@ read that table.
 from pyggml.api.anthropic import CountAsk, MessagesAsk
 from pyggml.api.asks import Ask, Reply, Served, json_text, parse
 from pyggml.api.errors import ApiError, as_api_error
+from pyggml.api.llama_server.infill import InfillAsk
+from pyggml.api.ollama import EmbedAsk, GenerateAsk, OllamaChatAsk, OneEmbeddingAsk
 from pyggml.api.openai.chat import ChatAsk
 from pyggml.api.openai.completions import TextAsk
 from pyggml.api.openai.embeddings import EmbeddingsAsk, RerankAsk
@@ -40,6 +44,11 @@ ROUTES: dict[str, type[Ask]] = {
     "/v1/rerank": RerankAsk,
     "/tokenize": TokenizeAsk,
     "/detokenize": DetokenizeAsk,
+    "/infill": InfillAsk,
+    "/api/chat": OllamaChatAsk,
+    "/api/generate": GenerateAsk,
+    "/api/embed": EmbedAsk,
+    "/api/embeddings": OneEmbeddingAsk,
 }
 
 __all__ = ["ROUTES", "ApiError", "Ask", "Reply", "Served", "as_api_error", "json_text", "parse"]

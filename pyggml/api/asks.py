@@ -84,7 +84,7 @@ class Ask(Fields):
         "user", "metadata", "service_tier", "safety_identifier", "store", "prediction", "verbosity",
         "cache_prompt", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention",
     ))  # fmt: skip
-    names_events: ClassVar[bool] = False  # whether a stream has `event:` lines, in place of a last [DONE]
+    names_events: ClassVar[bool] = False  # whether a stream has `event:` lines
     needs_encoder: ClassVar[bool] = False
     keep_alive_seconds: ClassVar[float | None] = None  # if a silent stream needs them more often than usual
 

@@ -14,10 +14,11 @@ KINDS = ("image", "image_url", "input_image", "computer_screenshot")
 
 # Files in base64 have a limit of their own, since their bytes say nothing of the room that they take in the context.
 MAX_ATTACHED_BYTES = 64 << 20
-_ATTACHMENT = re.compile(
-    rb'"(?:data|url|image|image_url|file_data)"\s{0,9}:\s{0,9}"(?:data:[^",]{0,100},)?[\w+/=\\-]{1024,}+"'
-)
-_KIND = re.compile(rf'"type": "(?:{"|".join(KINDS)})"'.encode())
+_BASE64 = rb'"(?:data:[^",]{0,100},)?[\w+/=\\-]{%d,}+"'
+_IN_FIELD = rb'"(?:data|url|image|image_url|file_data)"\s{0,9}:\s{0,9}' + _BASE64 % 1024
+_IN_LIST = rb'"images"\s{0,9}:\s{0,9}\[(?:[\s,]{0,99}' + _BASE64 % 1 + rb")++"  # Ollama's
+_ATTACHMENT = re.compile(_IN_FIELD + b"|" + _IN_LIST)
+_KIND = re.compile(rf'"type": "(?:{"|".join(KINDS)})"|"images": \["'.encode())
 
 
 def picture_part(given: Json, unseen: str | None = None) -> Json:

@@ -27,7 +27,7 @@ def truncated(
 ) -> Encoded:
     """The longest prompt that leaves room for an answer, or else the shortest."""
     step = max(1, llm.max_length // _STEPS_IN_CONTEXT)
-    room = min(max_tokens, step) if max_tokens else step // 2
+    room = room_for_answer(llm, max_tokens)
 
     @functools.cache
     def prompt_from(cut: int) -> Encoded:
@@ -44,6 +44,12 @@ def truncated(
     cuts = _cuts(llm, messages, step)
     first_that_fits = bisect.bisect_left(cuts, True, hi=len(cuts) - 1, key=fits)
     return prompt_from(cuts[first_that_fits])
+
+
+def room_for_answer(llm: LLM, max_tokens: int | None) -> int:
+    """How many tokens a prompt that is cut leaves free."""
+    step = max(1, llm.max_length // _STEPS_IN_CONTEXT)
+    return min(max_tokens, step) if max_tokens else step // 2
 
 
 def _kept(messages: list[Json], cut: int) -> list[Json]:

@@ -95,7 +95,7 @@ def result_row(custom_id: CustomId | None, outcome: Json | ApiError, *, id: str 
         body = outcome
     response = {"status_code": status, "request_id": f"req_{id}", "body": body}
     row = {"id": f"batch_req_{id}", "custom_id": custom_id, "response": response, "error": error}
-    return json_text(row | {"pyggml": {"version": VERSION, **stamp}})
+    return json_text(row | {"pyggml": {"version": VERSION, **stamp}}, space=" ")
 
 
 class Result(NamedTuple):

@@ -132,7 +132,7 @@ class Worker:
     def _reply(self, row: Json) -> Reply:
         url, body = request_of(row)
         ask = parse(ROUTES[url], body)
-        if ask.is_streamed:
+        if ask.is_streamed and "stream" in ask.model_fields_set:  # Ollama's routes stream unless told not to
             raise ApiError(400, "a batch job cannot stream; leave out stream", param="stream")
         return ask.reply(self.served)
 

@@ -1,4 +1,4 @@
-"""A reply as server-sent events, with keep-alives for the minutes in which the model may have nothing to say.
+"""A reply as server-sent events or JSON lines, with keep-alives for the minutes in which the model may have nothing to say.
 
 A comment line would not do. Parsers drop it, and the idle timers of Codex and others count only the events that they
 get. So each API's keep-alive is an event of its own that adds nothing to the answer.
@@ -9,10 +9,14 @@ from __future__ import annotations
 import itertools
 import threading
 from collections.abc import Callable
+from typing import ClassVar
 
 from pyggml.api import Ask, Reply, as_api_error, json_text
 from pyggml.api.anthropic import MessagesAsk
 from pyggml.api.asks import Json
+from pyggml.api.llama_server.infill import InfillAsk, InfillReply
+from pyggml.api.ollama import GenerateAsk, OllamaChatAsk
+from pyggml.api.ollama.answering import AnsweringReply
 from pyggml.api.openai.chat import ChatAsk
 from pyggml.api.openai.choices import ChoicesReply
 from pyggml.api.openai.completions import TextAsk
@@ -22,6 +26,9 @@ from pyggml.server.page.answers import PageAsk, PageReply
 
 class EventWriter:
     """One thread calls `write_all`, and is busy with the model most of the time. Another calls `keep_alive`."""
+
+    media_type: ClassVar[str] = "text/event-stream"
+    farewell: ClassVar[bytes] = b""  # follows the last event of a stream that has not failed
 
     def __init__(self, ask: Ask, reply: Reply, write: Callable[[bytes], None]) -> None:
         self._ask = ask
@@ -40,7 +47,7 @@ class EventWriter:
         except Exception as error:  # the status has been sent, so clients look for an error in the stream
             self._end(self._event(self._ask.error_body(as_api_error(error))))
         else:
-            self._end(b"" if self._ask.names_events else b"data: [DONE]\n\n")
+            self._end(self.farewell)
 
     def keep_alive(self) -> None:
         """Never waits: if the other thread is writing an event, none is needed."""
@@ -110,6 +117,8 @@ class ResponsesWriter(EventWriter):
 class TextWriter(EventWriter):
     """Adds nothing to the first choice that has not ended. A chunk without choices would trip many clients."""
 
+    farewell: ClassVar = b"data: [DONE]\n\n"
+
     _reply: ChoicesReply
 
     def _idle_chunk(self) -> Json | None:
@@ -156,10 +165,38 @@ class PageWriter(EventWriter):
         return self._reply.progress() if self._first else None
 
 
+class InfillWriter(EventWriter):
+    """Adds no text."""
+
+    _reply: InfillReply
+
+    def _idle_chunk(self) -> Json | None:
+        return None if self._reply.answers.done else self._reply.chunk()
+
+
+class OllamaWriter(EventWriter):
+    """One object on each line. The clients parse every line, so an empty one is no keep-alive."""
+
+    media_type: ClassVar = "application/x-ndjson"
+
+    def _idle_chunk(self) -> Json | None:
+        return self._reply.chunk() if isinstance(self._reply, AnsweringReply) else None
+
+    def _fitted(self, chunk: Json) -> Json:
+        self._has_ended = chunk["done"]
+        return chunk
+
+    def _event(self, chunk: Json) -> bytes:
+        return f"{json_text(chunk)}\n".encode()
+
+
 WRITERS: dict[type[Ask], type[EventWriter]] = {
     ChatAsk: ChatWriter,
     TextAsk: TextWriter,
     ResponsesAsk: ResponsesWriter,
     MessagesAsk: MessagesWriter,
+    InfillAsk: InfillWriter,
+    OllamaChatAsk: OllamaWriter,
+    GenerateAsk: OllamaWriter,
     PageAsk: PageWriter,
 }

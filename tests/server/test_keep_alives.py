@@ -103,7 +103,7 @@ def test_a_whole_response_starts_with_white_space(client, gate):
         start = response.read(2)
         gate.set()
         body = json.loads(start + response.read())
-    assert start == b"\n\n"
+    assert start == b"  "
     assert body["choices"][0]["message"]["content"] == "XY"
 
 
@@ -152,7 +152,7 @@ def test_a_client_that_leaves_a_late_response_frees_its_place(client, gate, llm)
         return client.get(root(client) + "/health", cast_to=object)["requests"]
 
     with posted(client, "/v1/chat/completions", messages=ASKED, ignore_eos=True) as response:
-        assert response.read(1) == b"\n"
+        assert response.read(1) == b" "
         assert n_requests() == 1
     gate.set()
     deadline = time.monotonic() + 60

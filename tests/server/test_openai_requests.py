@@ -107,7 +107,6 @@ def test_the_log_of_names_is_bounded(server, caplog):
         ("dry_multiplier", 0.0, 0.8),
         ("xtc_probability", 0, 0.5),
         ("best_of", 1, 3),
-        ("suffix", "", "end"),
         ("modalities", ["text"], ["text", "audio"]),
         ("min_tokens", 0, 5),
     ],

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import ClassVar, cast
+from typing import ClassVar
 
 from pydantic import Field, StrictInt
 
 from pyggml.api.answers import Update
 from pyggml.api.asks import MAX_PARTS, Items, Json, Served
 from pyggml.api.errors import ApiError
+from pyggml.api.gaps import encode_gap
 from pyggml.api.openai.choices import LIMIT_NAMES, ChoicesAsk, ChoicesReply
 from pyggml.api.openai.logprobs import MAX_TOP_LOGPROBS, token_entry
-from pyggml.runtime import Completion, TokenLogprob
-from pyggml.runtime.engine.prompts import Encoded, Prompt, naming_prompt
+from pyggml.runtime import LLM, Completion, TokenLogprob
+from pyggml.runtime.engine.prompts import Encoded, naming_prompt
 from pyggml.text import Text
+from pyggml.text.gaps import Gap
 
 
 class TextAsk(ChoicesAsk):
@@ -27,6 +29,7 @@ class TextAsk(ChoicesAsk):
     max_tokens: int | None = Field(16, ge=-1, validation_alias=LIMIT_NAMES)
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool = False
+    suffix: str = ""
 
     @classmethod
     def tidied(cls, fields: Json) -> Json:
@@ -56,8 +59,16 @@ class TextAsk(ChoicesAsk):
         prompts = []
         for index, prompt in enumerate(self.prompt):
             with naming_prompt(index if len(self.prompt) > 1 else None):
-                prompts.append(served.llm.encode(cast(Prompt, prompt)))
+                prompts.append(self._encoded(served.llm, prompt))
         return TextReply(self, served, prompts)
+
+    def _encoded(self, llm: LLM, prompt: str | list[int]) -> Encoded:
+        if not self.suffix:
+            return llm.encode(prompt)
+        if self.echo or not isinstance(prompt, str):
+            raise ApiError(400, "suffix cannot be combined with echo, or with a prompt of token ids", param="suffix")
+        encoded, _ = encode_gap(llm, Gap(prompt, self.suffix))
+        return encoded
 
 
 class TextReply(ChoicesReply):

@@ -9,7 +9,7 @@ import tokenizers
 from tokenizers import AddedToken, processors
 
 from pyggml.formats.settings import Settings
-from pyggml.text.tokens import encoders
+from pyggml.text.tokens import encoders, gap_tokens
 from pyggml.text.tokens.pre_tokenizers import ALIASES, SCHEMES, Scheme, recognized
 from pyggml.text.tokens.vocabulary import CONTROL, NORMAL, SPACE, UNKNOWN, USER_DEFINED, Vocabulary, library_errors
 
@@ -18,6 +18,7 @@ TEMPLATE = "tokenizer.chat_template"
 
 # How GGUF spells each special token's name in `tokenizer.ggml.*_token_id`.
 SPELLINGS = {name: name for name in ("bos", "eos", "eot", "eom", "cls", "mask", "fim_pad", "fim_rep", "fim_sep")}
+SPELLINGS |= {name: name for name in gap_tokens.KEYS}
 SPELLINGS |= {"unk": "unknown", "pad": "padding", "sep": "seperator"}
 _USUAL_IDS = {
     "llama": {"unk": 0, "bos": 1, "eos": 2},

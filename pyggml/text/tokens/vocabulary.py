@@ -6,6 +6,7 @@ import contextlib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import tokenizers
@@ -13,6 +14,7 @@ from tokenizers import AddedToken, Regex, pre_tokenizers
 
 from pyggml.errors import ModelError
 from pyggml.formats.settings import read_small_file
+from pyggml.text.tokens.gap_tokens import KEYS, MARKERS, GapTokens, find_gap_tokens
 
 MAX_ADDED_TOKENS = 65_536
 
@@ -80,14 +82,22 @@ class Vocabulary:
         self.stop_ids = (self.stop_ids | self.ends_by_name) - self.message_ends
 
     def _find_control(self) -> None:
+        markers = {id for id, token in self.added.items() if token.content in MARKERS}
+        markers |= {self.named[key] for key in KEYS if key in self.named}
+        markers |= self.ends_by_name
         self.control = {
             id
             for id, token in self.added.items()
-            if token.special or id in self.ends_by_name or _LOOKS_LIKE_CONTROL.fullmatch(token.content)
+            if token.special or id in markers or _LOOKS_LIKE_CONTROL.fullmatch(token.content)
         }
         for id in self.control:
             was = self.added[id]
             self.added[id] = AddedToken(was.content, lstrip=was.lstrip, rstrip=was.rstrip, normalized=False)
+
+    @cached_property
+    def gap_tokens(self) -> GapTokens | None:
+        """Those for filling in the middle, if the model has them."""
+        return find_gap_tokens(self.tokens, self.named)
 
     def piece(self, id: int) -> bytes:
         """The bytes that a token stands for. They may be part of a character."""
