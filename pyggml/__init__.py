@@ -3,7 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from pyggml.errors import ContextFullError, Error, InternalError, ModelError, ShapeError
+from pyggml.errors import ContextFullError, Error, InternalError, ModelError, ShapeError, ToolCallError
 from pyggml.formats.plain_gguf import read_gguf
 from pyggml.graph import ops as _ops
 from pyggml.graph.graph import Graph
@@ -50,6 +50,7 @@ from pyggml.graph.types import (
     Type,
     row_size,
 )
+from pyggml.system import log as _log  # noqa: F401 - it sets up the logger
 from pyggml.text import Tokenizer
 
 if _typing.TYPE_CHECKING:
@@ -96,6 +97,7 @@ __all__ = [
     "ShapeError",
     "Tensor",
     "Tokenizer",
+    "ToolCallError",
     "Type",
     "constant",
     "element_size",

@@ -19,3 +19,7 @@ class ContextFullError(Error):
 
 class InternalError(Error):
     """pyggml or the machine failed, through no fault of the input. The same call may work when it is made again."""
+
+
+class ToolCallError(Error, ValueError):
+    """A model called a tool with arguments that do not fit its parameters. The tool was not run."""

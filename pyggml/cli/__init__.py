@@ -1,6 +1,7 @@
 """The `pyggml` command. Results go to stdout; progress, figures and errors go to stderr.
 
-Each command is a function in the file of its name, such as run.py. To add one, list it below. They share:
+Each command is a function in the file of its name, such as run.py, or in models.py. To add one, list it below.
+They share:
 
     options.py    the options of several commands, such as `Sampling`
     command.py    turns a function into a command, with `-m MODEL` and errors as one line
@@ -20,7 +21,7 @@ from typing import Annotated
 import typer
 
 import pyggml
-from pyggml.cli import batch, bench, chat, convert, embed, inspect, perplexity, run, serve
+from pyggml.cli import batch, bench, chat, convert, embed, inspect, models, perplexity, run, serve
 from pyggml.cli.command import as_command
 
 app = typer.Typer(
@@ -42,6 +43,8 @@ for function in (
     perplexity.perplexity,
 ):
     app.command()(as_command(function))
+for name, function in (("pull", models.pull), ("list", models.list_models), ("rm", models.rm)):
+    app.command(name)(as_command(function))
 
 
 @app.callback(invoke_without_command=True)

@@ -28,7 +28,7 @@ _MODEL_OPTION = Parameter(
 
 
 def as_command(function: Callable[..., None]) -> Callable[..., None]:
-    """The function as Typer should see it. It must take its model as `source`, which `-m` can then give too.
+    """The function as Typer should see it. If it takes a model, it must do so as `source`, which `-m` can give too.
 
     Each dataclass parameter is spread into its fields, which become options. A field is left out if the function has
     its own parameter of that name.
@@ -53,7 +53,8 @@ def as_command(function: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(function)
     def command(**values: Any) -> None:
-        _settle_source(values, default=declared["source"].default)
+        if "source" in declared:
+            _settle_source(values, default=declared["source"].default)
         try:
             for name, group in groups.items():
                 given = {field.name: values.pop(field.name) for field in fields_of[name]}

@@ -2,6 +2,7 @@
 
 Each line imports only from those below it:
 
+    pulling.py                  downloads all that a model needs offline
     towers.py                   finds and opens a model's vision tower
     sources.py, plain_gguf.py   open a model; open any GGUF file as tensors
     lora/                       puts an adapter on a model

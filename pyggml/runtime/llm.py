@@ -13,8 +13,10 @@ from pyggml.kv import reuse
 from pyggml.runtime.arguments import count, real, token_ids
 from pyggml.runtime.context import decoder_of
 from pyggml.runtime.engine.completion import Completion
+from pyggml.runtime.engine.driver import Driver, is_in_event_loop
 from pyggml.runtime.engine.generation import Generation
-from pyggml.runtime.engine.prompts import Encoded, Messages, Prompt, encode, is_chat, naming_prompt
+from pyggml.runtime.engine.prompt_cache import PROMPT_CACHE_BYTES, PromptCache
+from pyggml.runtime.engine.prompts import Encoded, Messages, Prompt, encode, is_chat, naming_prompt, snapshot
 from pyggml.runtime.engine.request import Options, Request
 from pyggml.runtime.engine.sampling import sampling_defaults
 from pyggml.runtime.engine.scheduler import Scheduler
@@ -41,6 +43,8 @@ class LLM:
     Tokens are guessed ahead and checked several at a time, which changes only the speed. `draft` says how: True looks
     them up in the text so far, and asks the model's own draft head if it has one. A `Model` or a source is a smaller
     model with the same vocabulary, or a head in a file of its own, such as Gemma 4's assistant.
+
+    `prompt_cache` is a folder in which long prompts outlive the process, in up to `prompt_cache_bytes`.
     """
 
     def __init__(
@@ -52,6 +56,8 @@ class LLM:
         mmproj: str | os.PathLike[str] | Literal[False] | None = None,
         image_max_tokens: int | None = None,
         draft: Draft = True,
+        prompt_cache: str | os.PathLike[str] | None = None,
+        prompt_cache_bytes: int = PROMPT_CACHE_BYTES,
         **context_options: Unpack[ContextOptions],
     ) -> None:
         for_load = _given({"quantize": quantize, "lora": lora, "mmproj": mmproj})
@@ -67,7 +73,12 @@ class LLM:
         decoder = decoder_of(self.context)
         self._store = decoder.store
         self._drafting = Drafting(drafts_from, self.model, decoder)
+        self._prompt_cache: PromptCache | None = None
+        if prompt_cache is not None:
+            max_bytes = count("prompt_cache_bytes", prompt_cache_bytes, 1, 1 << 60)
+            self._prompt_cache = PromptCache(prompt_cache, max_bytes, self.model, decoder)
         self._scheduler: Scheduler | None = Scheduler(decoder, sum(self.model.bytes_per_token))
+        self._driver = Driver(self._scheduler)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -112,6 +123,8 @@ class LLM:
         `logits_processors` `[(token_ids, logits) -> logits]`, and `json_schema` or a GBNF `grammar`.
         Ending: `max_tokens`, `stop` strings, `ignore_eos`. `logprobs=n` reports each token and the `n` likeliest,
         and `prompt_logprobs=n` does so for the prompt's tokens from the second on.
+        `json_schema` may be a type, such as a pydantic model, of which `.parsed` then gives an instance.
+        `on_progress` is called with `(n_done, n_prompt, is_waiting)`, as one named tuple, as the prompt is evaluated.
         """
         return self._generate([self._request(prompt, options)])[0]
 
@@ -128,8 +141,16 @@ class LLM:
         return self.generate(messages, **options)
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
-        """As `generate`, but returns at once: iterate for pieces of text, then read `.completion`, or `.close()` it."""
-        return Stream(self._open(), self._generation(self._request(prompt, options)))
+        """As `generate`, but returns at once: iterate for pieces of text, then read `.completion`, or `.close()` it.
+
+        `async for` works too. In an event loop, another thread encodes the prompt, so a refusal comes with the reading.
+        """
+        self._open()
+        if not is_in_event_loop():
+            return Stream(self._driver, self._generation(self._request(prompt, options)))
+        prompt = snapshot(prompt)
+        options = snapshot(options)
+        return Stream(self._driver, lambda: self._generation(self._request(prompt, options)))
 
     def generate_batch(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Completion]:
         """As `generate` for each prompt, with as many running at once as fit. What they share is evaluated once.
@@ -167,6 +188,7 @@ class LLM:
         options: Options = {"max_tokens": max_tokens}
         request = self._request(prompt, options)
         search = BeamSearch(request, self._open().decoder, n_beams)
+        search.use_prompt_cache(self._prompt_cache)
         (done,) = self._run([search])
         answers = [_answer(self._request(prompt, options), beam.tokens, done.cached_tokens) for beam in search.beams]
         return [dataclasses.replace(done, score=beam.score) for done, beam in zip(answers, search.beams, strict=True)]
@@ -191,9 +213,14 @@ class LLM:
     def close(self) -> None:
         """Cancels all requests and frees the cache, and the model too if it was loaded here."""
         if self._scheduler:
+            self._driver.finish_preparing()
             self._scheduler.alone(self.context.close, cancel=True)
+            self._driver.join()
             self._scheduler = None
             self._drafting.close()
+        if self._prompt_cache:
+            self._prompt_cache.close()
+            self._prompt_cache = None
         if self._owns_model:
             self.model.close()
 
@@ -209,7 +236,9 @@ class LLM:
         return cast(Scheduler, scheduler)
 
     def _generation(self, request: Request, index: int = 0) -> Generation:
-        return Generation(request, self._open().decoder, index, self._drafting)
+        generation = Generation(request, self._open().decoder, index, self._drafting)
+        generation.use_prompt_cache(self._prompt_cache)
+        return generation
 
     def _generate(self, requests: Sequence[Request], names_prompts: bool = False) -> list[Completion]:
         return self._run([self._generation(request, i) for i, request in enumerate(requests)], names_prompts)
@@ -218,7 +247,7 @@ class LLM:
         scheduler = self._open()
         for strategy in strategies:
             strategy.caller = strategies[0].caller
-        streams = [Stream(scheduler, strategy) for strategy in strategies]
+        streams = [Stream(self._driver, strategy) for strategy in strategies]
         try:
             for index, stream in enumerate(streams):
                 with naming_prompt(index if names_prompts else None):

@@ -4,7 +4,12 @@ from __future__ import annotations
 
 import struct
 
-from pyggml.formats.gguf.reader import Header
+from pyggml.errors import ModelError
+from pyggml.formats.gguf.reader import MAX_HEADER_BYTES, Header
+
+
+class UnfinishedHeaderError(ModelError):
+    """The file ends inside its header, as it may during a download."""
 
 
 class SkimmedHeader(Header):
@@ -30,3 +35,7 @@ class SkimmedHeader(Header):
         """Refuses tensors of a type that is not supported. Their data need not be there."""
         for _ in range(self._n_tensors):
             self._describe_tensor(any_model=False)
+
+    def _past_end(self, position: int) -> ModelError:
+        error = super()._past_end(position)
+        return error if position > MAX_HEADER_BYTES else UnfinishedHeaderError(*error.args)

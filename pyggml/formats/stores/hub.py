@@ -21,7 +21,8 @@ from pyggml.formats.gguf.file_names import choose_gguf
 from pyggml.formats.gguf.reader import split_names
 from pyggml.formats.hf.safetensors_reader import INDEX, SINGLE, weight_files
 from pyggml.formats.settings import Settings
-from pyggml.formats.stores.hub_cache import files_in, keep_listing, lacking, listed_files, listing_path
+from pyggml.formats.stores.downloads import download
+from pyggml.formats.stores.hub_cache import files_in, keep_listing, lacking, listed_files, listing_path, repo_folder
 
 HUB_ID = re.compile(
     r"(?P<site>(?:https://)?(?:hf|huggingface)\.co/)?(?P<repo>[A-Za-z0-9][\w.-]*/\w[\w.-]*)"
@@ -122,21 +123,9 @@ def _incomplete(repo: str, folder: Path, names: list[str], error: Exception) -> 
     )
 
 
-def reason(error: Exception) -> str:
+def reason(error: BaseException) -> str:
     """The first line of what the library says."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
-
-
-def cache_folder() -> Path:
-    """The hub's cache. Its layout is documented, and the library's lookup is slow to import."""
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    return Path(HF_HUB_CACHE)
-
-
-def repo_folder(repo: str) -> Path:
-    """Where the cache keeps a repository. It may not exist."""
-    return cache_folder() / ("models--" + repo.replace("/", "--"))
 
 
 def snapshots_of(repo: str) -> list[Path]:
@@ -217,15 +206,13 @@ def _download_or_retry(repo: str, revision: str, tag: str | None, need: Need, ti
 
 def _download(repo: str, revision: str, tag: str | None, need: Need, timeout: float | None) -> Path | None:
     """The model, or None if its files came from different commits because the branch moved meanwhile."""
-    from huggingface_hub import hf_hub_download
-
     from pyggml.formats.stores.rehearsal import rehearsing
 
     folders: set[Path] = set()
 
     def get(names: list[str]) -> Path:
         for name in names:
-            path = Path(hf_hub_download(repo, name, revision=revision))
+            path = download(repo, name, revision)
             folder = path.parents[name.count("/")]
             folders.add(folder)
         return folder

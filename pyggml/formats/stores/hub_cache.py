@@ -19,6 +19,18 @@ _GENERATES = re.compile("CausalLM|ConditionalGeneration|LMHead")  # in the name 
 _MODULE_FILES = {"Pooling": ("config.json",), "Dense": ("config.json", "model.safetensors")}
 
 
+def cache_folder() -> Path:
+    """The hub's cache. Its layout is documented, and the library's lookup is slow to import."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return Path(os.path.abspath(HF_HUB_CACHE))
+
+
+def repo_folder(repo: str, cache: Path | None = None) -> Path:
+    """Where the cache keeps a repository. It may not exist."""
+    return (cache or cache_folder()) / ("models--" + repo.replace("/", "--"))
+
+
 def listing_path(snapshot: Path) -> Path:
     """Where pyggml keeps the names of a commit's files, one to a line."""
     return snapshot.parents[1] / ".pyggml-files-v1" / snapshot.name

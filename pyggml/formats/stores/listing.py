@@ -24,7 +24,7 @@ from pyggml.formats.hf.safetensors_reader import read_safetensors, weight_files
 from pyggml.formats.settings import Settings
 from pyggml.formats.stored import ModelFiles
 from pyggml.formats.stores import hub, ollama
-from pyggml.formats.stores.hub_cache import files_in, listed_files
+from pyggml.formats.stores.hub_cache import cache_folder, files_in, listed_files
 
 Store = Literal["hub", "ollama"]
 
@@ -60,8 +60,8 @@ def stored_models() -> list[StoredModel]:
 def cached_repos() -> list[str]:
     """The ids of the models' repositories in the hub's cache, whatever their state."""
     repos = []
-    with _passing_over(hub.cache_folder()):
-        for folder in sorted(hub.cache_folder().iterdir()):
+    with _passing_over(cache_folder()):
+        for folder in sorted(cache_folder().iterdir()):
             if match := _REPO_FOLDER.fullmatch(folder.name):
                 repos.append(f"{match[1]}/{match[2]}")
     return [repo for repo in repos if (match := hub.HUB_ID.fullmatch(repo)) and match["repo"] == repo]

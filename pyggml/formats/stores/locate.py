@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 from pathlib import Path
 
 from pyggml.errors import ModelError
@@ -12,7 +13,7 @@ from pyggml.formats.hf.safetensors_reader import INDEX, SINGLE, weight_files
 from pyggml.formats.stores import hub, ollama
 from pyggml.formats.stores.hub import ADAPTER_FILES, TOKENIZER_FILES, Need
 
-__all__ = ["TOKENIZER_FILES", "Source", "locate", "locate_adapter"]
+__all__ = ["TOKENIZER_FILES", "Source", "hub_model", "locate", "locate_adapter"]
 
 Source = str | os.PathLike[str]
 
@@ -36,6 +37,20 @@ def locate(source: Source, *, weights: bool = True, embeds: bool = False) -> tup
 def locate_adapter(source: Source) -> Path:
     """A LoRA adapter's GGUF file or PEFT folder."""
     return _find(source, "adapter")[0]
+
+
+def hub_model(source: str, verb: str) -> tuple[str, str | None]:
+    """The repository and the tag, for a command that only works on the hub's cache, such as "pull" or "rm"."""
+    if os.path.lexists(os.path.expanduser(source)):
+        raise ModelError(f"{source!r:.300} is a local path, and `pyggml {verb}` only takes a model of the hub")
+    if source.startswith(ollama.PREFIX):
+        name = shlex.quote(source.removeprefix(ollama.PREFIX))
+        raise ModelError(f"pyggml never changes Ollama's store; run `ollama {verb} {name:.200}`")
+    match = hub.HUB_ID.fullmatch(source)
+    if not match:
+        instead = f"for a model of Ollama's, run `ollama {verb}`"
+        raise ModelError(f"{source!r:.300} is no hub id, such as owner/name or owner/name:Q4_K_M; {instead}")
+    return match["repo"], match["tag"]
 
 
 def _find(source: Source, need: Need, *, embeds: bool = False) -> tuple[Path, str]:

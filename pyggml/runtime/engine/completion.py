@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+import contextlib
+import json
+from dataclasses import InitVar, dataclass, field
+from typing import Any, Literal, NamedTuple
 
 from pyggml.runtime.engine.sampling import TokenLogprob
 from pyggml.text import ToolCall
+from pyggml.text.tools.typed import adapter_for
 
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
 CutOff = Literal["max_tokens", "context"]
+
+
+class PromptProgress(NamedTuple):
+    """How many of a prompt's tokens are in the cache or in the current step, and whether it has yet to start."""
+
+    n_done: int
+    n_prompt: int
+    is_waiting: bool
 
 
 @dataclass(frozen=True)
@@ -42,6 +53,37 @@ class Completion:
     stop_string: str | None = field(default=None, repr=False)
     end_logprob: TokenLogprob | None = field(default=None, repr=False)
     cut_off: CutOff | None = field(default=None, repr=False)
+    answer_type: InitVar[Any] = None  # that of `parsed`; no field, so that `dataclasses.asdict` stays plain data
+
+    def __post_init__(self, answer_type: Any) -> None:
+        if answer_type is not None:
+            object.__setattr__(self, "answer_type", answer_type)
+
+    @property
+    def parsed(self) -> Any:
+        """The answer as an instance of the type that was the `json_schema`, or as plain JSON data for a dictionary.
+
+        It is None without a `json_schema`, and for tool calls. An answer that was cut off raises `ValueError`.
+        """
+        answer_type = vars(self).get("answer_type")
+        if answer_type is None or self.tool_calls:
+            return None
+        if cause := self._why_unfinished():
+            raise ValueError(f"the answer cannot be parsed, since {cause}; its start is in .text")
+        return json.loads(self.text) if answer_type is object else adapter_for(answer_type).validate_json(self.text)
+
+    def _why_unfinished(self) -> str | None:
+        """JSON may be whole although the model had no time to stop. Only a number never shows that it is."""
+        if self.finish_reason == "stop" and self.stop_string is None:
+            return None
+        with contextlib.suppress(ValueError):
+            if type(json.loads(self.text)) not in (int, float):
+                return None
+        if self.cut_off == "max_tokens":
+            return "it was cut off by max_tokens, which should be higher"
+        if self.cut_off == "context":
+            return "it was cut off by the end of the context, which needs a larger n_ctx or a shorter prompt"
+        return f"it was cut off by the stop string {self.stop_string!r}" if self.stop_string else "it was cancelled"
 
     @property
     def message(self) -> dict[str, Any]:

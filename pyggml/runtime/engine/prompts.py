@@ -6,7 +6,7 @@ import contextlib
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from pyggml.errors import ShapeError
 from pyggml.runtime.arguments import count, token_ids
@@ -15,6 +15,8 @@ from pyggml.runtime.loaded import LoadedModel
 from pyggml.text.chat.prompt import Chat, ChatOptions, prepare_chat
 from pyggml.text.tokens.lengths import Limit
 from pyggml.vision.tiles import Span
+
+T = TypeVar("T")
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -98,6 +100,18 @@ def naming_prompt(index: int | None) -> Iterator[None]:
         elif index is not None:
             error.add_note(f"This is about prompt {index}.")
         raise
+
+
+def snapshot(given: T) -> T:
+    """A copy of a prompt or of options that later changes to their lists and dictionaries do not reach."""
+    copy: Any = given
+    if isinstance(given, dict):
+        copy = {key: snapshot(value) for key, value in given.items()}
+    elif isinstance(given, list | Iterator):
+        copy = list(given)
+        if copy and not isinstance(copy[0], int):  # token ids may be very many
+            copy = list(map(snapshot, copy))
+    return cast(T, copy)
 
 
 def is_chat(prompt: object) -> bool:

@@ -6,11 +6,11 @@ import functools
 import time
 from array import array
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pyggml.runtime.arguments import count
-from pyggml.runtime.engine.completion import Completion, CutOff, FinishReason
+from pyggml.runtime.engine.completion import Completion, CutOff, FinishReason, PromptProgress
 from pyggml.runtime.engine.prompts import Encoded
 from pyggml.runtime.engine.sampling import Sampler, SamplingOptions, TokenLogprob, largest, log_softmax
 from pyggml.runtime.forward.graphs import Outputs
@@ -20,6 +20,7 @@ from pyggml.text.chat.answer import Answer, Piece
 from pyggml.text.chat.prompt import ChatOptions, plain_stop_ids
 from pyggml.text.constrain.grammar import text_form
 from pyggml.text.constrain.guide import Guide
+from pyggml.text.tools.typed import is_type, schema_of
 
 
 class Options(ChatOptions, SamplingOptions, total=False):
@@ -28,10 +29,11 @@ class Options(ChatOptions, SamplingOptions, total=False):
     max_tokens: int | None
     stop: str | Sequence[str] | None
     ignore_eos: bool | None
-    json_schema: Mapping[str, Any] | None
+    json_schema: Mapping[str, Any] | type[Any] | None
     grammar: str | None
     logprobs: int | None
     prompt_logprobs: int | None
+    on_progress: Callable[[PromptProgress], object] | None
 
 
 class Request:
@@ -68,7 +70,12 @@ class Request:
         self.next_scored = 1 if "prompt_logprobs" in options else self.n_prompt  # a position in the prompt
 
         # How it chooses.
-        form = text_form(options.get("json_schema"), options.get("grammar"))
+        schema = options.get("json_schema")
+        self._answer_type = None if schema is None else object
+        if is_type(schema):
+            self._answer_type = schema
+            schema = schema_of(schema)
+        form = text_form(schema, options.get("grammar"))
         n_allowed = self.limit - self.n_prompt
         guide = Guide(
             tokenizer, encoded.chat, form, self._answer, end_ids, n_prompt=self.n_prompt, max_tokens=n_allowed
@@ -83,11 +90,14 @@ class Request:
         self.outputs = Outputs(n_best=0 if needs_whole_rows else self.sampler.shortlist)
 
         # What has come of it.
+        self.on_progress: Callable[[PromptProgress], object] | None = options.get("on_progress")
+        if self.on_progress is not None and not callable(self.on_progress):
+            raise TypeError(f"on_progress should be a function, not {type(self.on_progress).__name__}")
         self.pieces = deque[Piece]()  # what the caller has not taken yet
         self.outcome: Completion | Exception | None = None
         self.n_drafted = 0
         self.n_accepted = 0
-        self._n_cached = 0
+        self.n_cached = 0
         self._n_reasoning = 0
         self._end_logprob: TokenLogprob | None = None
         self._started: float | None = None
@@ -116,7 +126,7 @@ class Request:
         """Notes that the request has got its cells. Resuming after a suspension does not count."""
         if self._started is None:
             self._started = time.perf_counter()
-            self._n_cached = n_cached
+            self.n_cached = n_cached
 
     def score_prompt(self, rows: Sequence[Floats]) -> int:
         """Takes the logits that precede the prompt's tokens from `next_scored` on, and says how many rows it used."""
@@ -174,7 +184,7 @@ class Request:
             finish_reason=reason,
             prompt_tokens=self.n_prompt,
             completion_tokens=len(answer),
-            cached_tokens=self._n_cached,
+            cached_tokens=self.n_cached,
             logprobs=None if self._n_top is None else self.logprobs,
             prompt_seconds=first_token - started,
             generation_seconds=now - first_token,
@@ -187,6 +197,7 @@ class Request:
             stop_string=self._answer.stop_string,
             end_logprob=self._end_logprob,
             cut_off=self._cut_off() if reason == "length" else None,
+            answer_type=self._answer_type,
         )
         return completion
 

@@ -76,9 +76,12 @@ class Scheduler:
         else:
             self._arrived.append(strategy)
 
-    def wait(self, strategy: Strategy) -> None:
-        """Runs steps, or lets other threads run them, until the request has text to give or has ended."""
-        has_news = strategy.request.has_news
+    def advance(self, needless: Callable[[], bool]) -> None:
+        """One turn, for a thread that waits on behalf of coroutines. Cancelled requests need not wait for a step."""
+        self._take_turn(self._drop_cancelled if self._cancelled else self._step, needless)
+
+    def wait(self, strategy: Strategy, has_news: Callable[[], bool]) -> None:
+        """Runs steps, or lets other threads run them, until the request has news, such as text or its end."""
         while not has_news():
             if self._has_others(strategy.caller):
                 self._take_shielded_turn(self._step, has_news)

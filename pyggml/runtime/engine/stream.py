@@ -1,11 +1,16 @@
-"""An answer that is under way, as its caller sees it."""
+"""An answer that is under way, as its caller sees it. A thread waits by taking turns, and a coroutine by `driver.py`."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import NamedTuple, Self
+import contextlib
+import functools
+import inspect
+from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import Future
+from typing import Self, TypeVar
 
-from pyggml.runtime.engine.completion import Completion
+from pyggml.runtime.engine.completion import Completion, PromptProgress
+from pyggml.runtime.engine.driver import Driver, finished
 from pyggml.runtime.engine.sampling import TokenLogprob
 from pyggml.runtime.engine.scheduler import Scheduler
 from pyggml.runtime.engine.strategy import Strategy
@@ -13,68 +18,81 @@ from pyggml.text.chat.answer import Piece, Text
 
 Event = Piece | Completion
 
-
-class PromptProgress(NamedTuple):
-    """How many of a prompt's tokens are in the cache or in the current step, and whether it has yet to start."""
-
-    n_done: int
-    n_prompt: int
-    is_waiting: bool
+T = TypeVar("T")
 
 
 class Stream:
-    """The pieces of an answer, as they come. Leaving a `with` block, Ctrl-C or dropping the stream closes it."""
+    """The pieces of an answer as they come, for `for` or `async for`.
 
-    def __init__(self, scheduler: Scheduler, strategy: Strategy) -> None:
-        self._scheduler = scheduler
-        self._strategy = strategy
-        self._request = strategy.request
+    Leaving a `with` or `async with` block, Ctrl-C or dropping the stream closes it.
+    So does leaving an `async for` loop, or cancelling its task.
+    """
+
+    def __init__(self, driver: Driver, strategy: Strategy | Callable[[], Strategy]) -> None:
+        """A function that makes the strategy is called in another thread. What it raises goes to the reader."""
+        self._driver = driver
+        self._scheduler = driver.scheduler
         self._closed = False
-        scheduler.submit(strategy)
+        self._n_reported = 0  # the prompt's tokens that `on_progress` knows of
+        self._submitted = Future[Strategy]()
+        if isinstance(strategy, Strategy):
+            self._submitted.set_result(_submit(self._scheduler, lambda: strategy))
+        else:
+            self._submitted = driver.prepare(functools.partial(_submit, self._scheduler, strategy))
+
+    @property
+    def _strategy(self) -> Strategy | None:
+        """None while the prompt is being encoded, or if it was refused."""
+        return _result_so_far(self._submitted)
 
     @property
     def completion(self) -> Completion | None:
         """The whole answer, once it has ended or the stream was closed."""
-        outcome = self._request.outcome
+        outcome = self._strategy.request.outcome if self._strategy else None
         return outcome if isinstance(outcome, Completion) else None
 
     @property
     def logprobs(self) -> list[TokenLogprob]:
         """With the `logprobs` option, an entry for each token so far."""
-        return self._request.logprobs
+        return self._strategy.request.logprobs if self._strategy else []
 
     @property
     def prompt_logprobs(self) -> list[TokenLogprob] | None:
         """With that option, an entry for each token of the prompt but the first. It is whole before any text comes."""
-        return self._request.prompt_logprobs
+        return self._strategy.request.prompt_logprobs if self._strategy else None
 
     @property
     def prompt_progress(self) -> PromptProgress | None:
-        """None once the answer has begun. Any thread may ask, and does not wait for a step."""
-        request = self._request
-        if request.is_answering or request.outcome is not None:
+        """None until the prompt is encoded, and once the answer has begun. Any thread may ask, without waiting."""
+        strategy = self._strategy
+        if strategy is None or strategy.request.is_answering or strategy.request.outcome is not None:
             return None
-        try:
-            n_done = self._strategy.sequence.length
-        except IndexError:  # the step's thread has just taken its cells
-            n_done = 0
-        return PromptProgress(n_done, request.n_prompt, is_waiting=not request.has_started)
+        request = strategy.request
+        return PromptProgress(_n_evaluated(strategy), request.n_prompt, is_waiting=not request.has_started)
 
     @property
     def is_ready(self) -> bool:
         """Whether the next event is there without waiting."""
-        return self._request.has_news()
+        is_encoded = self._submitted.done()
+        return self._strategy.request.has_news() if self._strategy else is_encoded
 
-    def events(self) -> Iterator[Event]:
-        """Each `Text`, `Reasoning` and `ToolCall` as it comes, and last the `Completion`."""
-        yield from iter(self._next_piece, None)
-        if self.completion:
-            yield self.completion
+    def events(self) -> Events:
+        """Each `Text`, `Reasoning` and `ToolCall` as it comes, and last the `Completion`. For `for` or `async for`."""
+        return Events(self)
 
     def close(self) -> None:
         """Stops the answer, from any thread. Its cells become a stored prefix, which others may reuse or evict."""
         self._closed = True
-        self._scheduler.cancel(self._strategy)
+        if self._submitted.exception() is None:
+            self._scheduler.cancel(self._submitted.result())
+
+    async def aclose(self) -> None:
+        """As `close`, without blocking the event loop while the current step ends."""
+        self._close_soon()
+        with contextlib.suppress(Exception):  # a refused prompt leaves nothing to stop
+            request = (await finished(self._submitted)).request
+            if request.outcome is None:
+                await finished(self._driver.run_until(lambda: request.outcome is not None))
 
     def __iter__(self) -> Self:
         return self
@@ -85,13 +103,69 @@ class Stream:
                 return piece.text
         raise StopIteration
 
-    def _next_piece(self) -> Piece | None:
-        request = self._request
+    def __aiter__(self) -> AsyncIterator[str]:
+        return self._closing_after(self.__anext__)
+
+    async def __anext__(self) -> str:
+        while piece := await self._awaited_piece():
+            if isinstance(piece, Text):
+                return piece.text
+        raise StopAsyncIteration
+
+    def __enter__(self) -> Self:
+        self._submitted.result()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
         try:
-            self._scheduler.wait(self._strategy)
+            await finished(self._submitted)
+        except BaseException:
+            self._close_soon()
+            raise
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    def __del__(self) -> None:
+        self._submitted.add_done_callback(functools.partial(_cancel, self._scheduler))
+
+    def _next_piece(self) -> Piece | None:
+        try:
+            strategy = self._submitted.result()
+            while True:
+                self._scheduler.wait(strategy, functools.partial(_has_news, strategy, self._n_reported))
+                is_ready = strategy.request.has_news()  # asked first, so that the last report comes before any text
+                self._report_progress(strategy)
+                if is_ready:
+                    break
         except BaseException:
             self.close()
             raise
+        return self._take_piece(strategy)
+
+    async def _awaited_piece(self) -> Piece | None:
+        try:
+            strategy = await finished(self._submitted)
+            while True:
+                has_news = functools.partial(_has_news, strategy, self._n_reported)
+                if not has_news():
+                    await finished(self._driver.run_until(has_news))
+                is_ready = strategy.request.has_news()
+                if inspect.isawaitable(reported := self._report_progress(strategy)):
+                    await reported
+                if is_ready:
+                    break
+        except BaseException:
+            self._close_soon()
+            raise
+        return self._take_piece(strategy)
+
+    def _take_piece(self, strategy: Strategy) -> Piece | None:
+        request = strategy.request
         if request.pieces and not self._closed:
             return request.pieces.popleft()
         if isinstance(request.outcome, Exception) and not self._closed:
@@ -99,12 +173,92 @@ class Stream:
             raise request.outcome
         return None
 
-    def __enter__(self) -> Self:
+    def _report_progress(self, strategy: Strategy) -> object:
+        """The reader calls `on_progress` itself, so that it runs in the caller's own thread and outside any step."""
+        request = strategy.request
+        if request.on_progress is None or (n_done := _n_evaluated(strategy)) <= self._n_reported:
+            return None
+        self._n_reported = n_done
+        return request.on_progress(PromptProgress(n_done, request.n_prompt, is_waiting=False))
+
+    async def _closing_after(self, get_next: Callable[[], Awaitable[T]]) -> AsyncIterator[T]:
+        """A generator, because the event loop closes one that `async for` has left."""
+        try:
+            with contextlib.suppress(StopAsyncIteration):
+                while True:
+                    yield await get_next()
+        finally:
+            self._close_soon()
+
+    def _close_soon(self) -> None:
+        self._closed = True
+        self._submitted.add_done_callback(functools.partial(_cancel_and_drop, self._driver))
+
+
+class Events:
+    """A stream's pieces of every kind, and last its `Completion`."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self._has_ended = False
+
+    def __iter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __next__(self) -> Event:
+        if event := self._stream._next_piece() or self._last_event():
+            return event
+        raise StopIteration
 
-    def __del__(self) -> None:
-        if self._request.outcome is None:
-            self._scheduler.cancel(self._strategy, wait=False)
+    def __aiter__(self) -> AsyncIterator[Event]:
+        return self._stream._closing_after(self.__anext__)
+
+    async def __anext__(self) -> Event:
+        if event := await self._stream._awaited_piece() or self._last_event():
+            return event
+        raise StopAsyncIteration
+
+    def _last_event(self) -> Completion | None:
+        completion = None if self._has_ended else self._stream.completion
+        self._has_ended = True
+        return completion
+
+
+def _submit(scheduler: Scheduler, make: Callable[[], Strategy]) -> Strategy:
+    strategy = make()
+    scheduler.submit(strategy)
+    return strategy
+
+
+def _result_so_far(submitted: Future[Strategy]) -> Strategy | None:
+    return submitted.result() if submitted.done() and submitted.exception() is None else None
+
+
+def _cancel(scheduler: Scheduler, submitted: Future[Strategy]) -> None:
+    if strategy := _result_so_far(submitted):
+        scheduler.cancel(strategy, wait=False)
+
+
+def _cancel_and_drop(driver: Driver, submitted: Future[Strategy]) -> None:
+    """A cancelled request keeps its place until the next turn, which nobody else may take."""
+    strategy = _result_so_far(submitted)
+    if strategy and strategy.request.outcome is None:
+        driver.scheduler.cancel(strategy, wait=False)
+        driver.run_until(lambda: strategy.request.outcome is not None)
+
+
+def _has_news(strategy: Strategy, n_reported: int) -> bool:
+    request = strategy.request
+    return request.has_news() or (request.on_progress is not None and _n_evaluated(strategy) > n_reported)
+
+
+def _n_evaluated(strategy: Strategy) -> int:
+    """How many of the prompt's tokens are in the cache or in the current step."""
+    request = strategy.request
+    outcome = request.outcome
+    if request.is_answering or (isinstance(outcome, Completion) and outcome.finish_reason != "cancelled"):
+        return request.n_prompt
+    try:
+        return min(strategy.sequence.length, request.n_prompt)
+    except IndexError:  # the step's thread has just taken its cells
+        return 0

@@ -217,7 +217,7 @@ class Answer:
             is_used = id in chat.used_ids or any(id == call.id for call in self.calls)
             if not id or not re.fullmatch(CALL_ID, id) or is_used:
                 id = new_call_id()
-            call = ToolCall(id, name, arguments)
+            call = chat.tools[name].call(id, arguments)
             self.calls.append(call)
             pieces.append(call)
         return pieces

@@ -17,6 +17,7 @@ from pyggml.text.chat.chat_format import ChatFormat
 from pyggml.text.chat.thoughts import with_thought
 from pyggml.text.chat.turn_study import INSTRUCTING, Turns
 from pyggml.text.tools.definitions import CALL_ID, Json, ToolCall
+from pyggml.text.tools.typed import as_plain
 
 Message = Mapping[str, Any]
 
@@ -167,7 +168,7 @@ def _content(message: Json, gallery: pictures.Gallery) -> str:
     may_be_missing = message["role"] in ("assistant", "tool")
     content = message.get("content", "" if may_be_missing else None)
     if message["role"] == "tool" and not isinstance(content, str) and not _is_parts(content):
-        return json.dumps(content, ensure_ascii=False, default=str)
+        return json.dumps(content, ensure_ascii=False, default=as_plain)
     if isinstance(content, list):
         content = "".join(_text_of(part, message["role"], gallery) for part in content)
     if not isinstance(content, str):

@@ -31,7 +31,9 @@ def text_form(json_schema: Mapping[str, Any] | None, grammar: str | None) -> Jso
     if json_schema is None:
         return None
     if not isinstance(json_schema, Mapping):
-        raise ValueError(f"json_schema should be a dictionary, not {type(json_schema).__name__}")
+        raise ValueError(
+            f"json_schema should be a dictionary or a type, such as a pydantic model, not {type(json_schema).__name__}"
+        )
     return {"json_schema": laid_out(answer_schema(json_schema))}
 
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import inspect
+import copy
 import json
 import re
 import secrets
 import string
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from pyggml.text.tools.schemas import PARAMETER_KEYS, unwrapped
+from pyggml.text.tools.typed import call_typed, described
 
 Json = dict[str, Any]
 ToolSpec = Mapping[str, Any] | Callable[..., Any]
@@ -19,8 +20,27 @@ ToolSpec = Mapping[str, Any] | Callable[..., Any]
 CALL_ID = "[a-zA-Z0-9]{9}"  # Mistral's templates take no other kind
 
 
+class _WithFunction:
+    """A call is plain data. So its function lies in a slot, out of sight of equality, `vars` and pickles."""
+
+    __slots__ = ("_function",)
+
+    def __getstate__(self) -> Json:
+        return vars(self)
+
+    def __copy__(self) -> Self:
+        return type(self)(**vars(self))._bound_to(getattr(self, "_function", None))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return type(self)(**copy.deepcopy(vars(self), memo))._bound_to(getattr(self, "_function", None))
+
+    def _bound_to(self, function: Callable[..., Any] | None) -> Self:
+        object.__setattr__(self, "_function", function)
+        return self
+
+
 @dataclass(frozen=True)
-class ToolCall:
+class ToolCall(_WithFunction):
     """A model's wish to have a function run. Answer it with a message of role `tool` and this `tool_call_id`."""
 
     id: str
@@ -33,6 +53,20 @@ class ToolCall:
         function = {"name": self.name, "arguments": json.dumps(self.arguments, ensure_ascii=False)}
         return {"id": self.id, "type": "function", "function": function}
 
+    def run(self) -> Any:
+        """Calls the tool with arguments of the types that it declares, and gives its result.
+
+        Await that of an async function. A model or a dataclass as the tool gives its instance.
+        Arguments that do not fit raise `ToolCallError`, whose text can go back to the model.
+        """
+        function = getattr(self, "_function", None)
+        if function is None:
+            raise TypeError(
+                f"there is no function to run for {self.name}, since the tool was given as a schema, or the call was "
+                "pickled or made by hand; use its .name and .arguments"
+            )
+        return call_typed(function, self.name, self.arguments)
+
 
 @dataclass(frozen=True)
 class Tool:
@@ -42,6 +76,11 @@ class Tool:
     parameters: Json
     strict: bool
     spec: Json
+    function: Callable[..., Any] | None = field(default=None, compare=False)  # unless it was given as a schema
+
+    def call(self, id: str, arguments: Json) -> ToolCall:
+        """A call that can be run."""
+        return ToolCall(id, self.name, arguments)._bound_to(self.function)
 
 
 def new_call_id() -> str:
@@ -55,7 +94,7 @@ def read_tools(specs: Sequence[ToolSpec] | None) -> dict[str, Tool]:
         raise TypeError("tools should be a list of functions or schemas")
     tools: dict[str, Tool] = {}
     for spec in specs or ():
-        tool = _tool(_described(spec) if callable(spec) else spec)
+        tool = replace(_tool(described(spec)), function=spec) if callable(spec) else _tool(spec)
         if tools.setdefault(tool.name, tool) is not tool:
             raise ValueError(f"two tools are named {tool.name}")
     return tools
@@ -106,38 +145,3 @@ def _tool(spec: Mapping[str, Any]) -> Tool:
     ):
         raise ValueError(f"the tool {name} needs a string as its description, and an object's schema as its parameters")
     return Tool(name, dict(parameters), bool(function.get("strict")), {"type": "function", "function": function})
-
-
-def _described(function: Callable[..., Any]) -> Json:
-    """The schema comes from the annotations, and the descriptions from the docstring and its `Args:` section."""
-    inner = getattr(function, "func", function)  # of a `functools.partial`
-    name = getattr(function, "__name__", None) or getattr(inner, "__name__", None)
-    schema = _signature_schema(function, name)
-    description, _, about_arguments = (inspect.getdoc(inner) or "").partition("Args:\n")
-    del schema["title"]
-    for key, described in schema["properties"].items():
-        described.pop("title", None)  # it repeats the name, which only costs tokens
-        # An entry is `key (type): text`, and goes on in the lines that are indented further.
-        if entry := re.search(rf"^( +){key}(?: \(.*\))?: *(.+(?:\n\1 +.+)*)", about_arguments, re.M):
-            described.setdefault("description", " ".join(entry[2].split()))
-    return {"name": name, "description": description.strip(), "parameters": schema}
-
-
-def _signature_schema(function: Callable[..., Any], name: str | None) -> Json:
-    import pydantic
-
-    fields: dict[str, Any] = {}
-    try:
-        parameters = inspect.signature(function, eval_str=True).parameters.values()
-        for index, parameter in enumerate(parameters):
-            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-                continue
-            annotation = Any if parameter.annotation is parameter.empty else parameter.annotation
-            default = ... if parameter.default is parameter.empty else parameter.default
-            # Under an alias, a parameter may have any name, also one that pydantic keeps for itself.
-            fields[f"p{index}"] = (Annotated[annotation, pydantic.Field(alias=parameter.name)], default)
-        schema: Json = pydantic.create_model("Arguments", **fields).model_json_schema()
-    except (pydantic.PydanticUserError, NameError) as error:
-        cause = str(error).partition(". ")[0]
-        raise TypeError(f"the parameters of {name} cannot be described in JSON: {cause}; give a schema") from None
-    return schema
