@@ -38,7 +38,9 @@ SECTIONS = {
     },
     "A stream's events": named("pyggml.text.", pyggml.text, ["Text", "Reasoning", "ToolCall"]),
     "Graphs": named("gg.", gg, ["Tensor", "Graph", "Type", "read_gguf"]),
-    "Errors": named("gg.", gg, ["Error", "ShapeError", "ModelError", "ContextFullError", "InternalError"]),
+    "Errors": named(
+        "gg.", gg, ["Error", "ShapeError", "ModelError", "ContextFullError", "InternalError", "ToolCallError"]
+    ),
     "Batch jobs": named("pyggml.batch.", pyggml.batch),
     "Layers": named("gg.nn.", pyggml.nn),
     "Families": named("pyggml_models.", pyggml_models, ["register", "register_tower"]),

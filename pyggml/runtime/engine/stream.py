@@ -1,4 +1,4 @@
-"""An answer that is under way, as its caller sees it. A thread waits by taking turns, and a coroutine by `driver.py`."""
+"""An answer that is under way, as its caller sees it. A thread waits by taking turns, a coroutine by `driver.py`."""
 
 from __future__ import annotations
 

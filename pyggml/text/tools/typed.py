@@ -39,9 +39,13 @@ def adapter_for(kind: Any) -> TypeAdapter[Any]:
 
 
 def schema_of(kind: Any) -> Json:
-    """The JSON schema of a type."""
+    """The schema of an answer of this type. Keys that parsing would drop are ruled out, or a model may write on."""
     with _describing(f"the type {getattr(kind, '__name__', kind)}"):
-        return _schema(kind)
+        schema = _schema(kind)
+    for definition in (schema, *schema.get("$defs", {}).values()):
+        if "properties" in definition:
+            definition.setdefault("additionalProperties", False)
+    return schema
 
 
 def described(tool: Callable[..., Any]) -> Json:
