@@ -23,7 +23,8 @@ def mismatch(result: Result, row: Json, served: Served) -> str | None:
         url, body = request_of(row)
     except ApiError as error:
         return str(error)
-    if url in _OBJECTS and result.kind != _OBJECTS[url]:
+    is_newer_route = url == "/infill" or url.startswith("/api/")  # than any result without a stamp
+    if is_newer_route or (url in _OBJECTS and result.kind != _OBJECTS[url]):
         return f"it is no answer of {url}"
     try:
         ask = parse(ROUTES[url], body)

@@ -1,4 +1,4 @@
-"""A reply as server-sent events or JSON lines, with keep-alives for the minutes in which the model may have nothing to say.
+"""A reply as server-sent events or JSON lines, with keep-alives for the minutes in which the model says nothing.
 
 A comment line would not do. Parsers drop it, and the idle timers of Codex and others count only the events that they
 get. So each API's keep-alive is an event of its own that adds nothing to the answer.

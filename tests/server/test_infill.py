@@ -13,7 +13,10 @@ from pyggml.formats import open_model
 from pyggml.text.gaps import Gap, gap_prompt, has_gap_tokens
 from tests.formats.files import REFERENCE, checkpoint_copy, write_gguf
 from tests.server.test_keep_alives import posted
-from tests.server.test_ollama import ollama_of, post, prompts, say  # noqa: F401
+from tests.server.test_ollama import ollama_of, post
+from tests.text.chats import ASKED
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
 MARKERS = ["<fim_prefix>", "<fim_suffix>", "<fim_middle>", "<repo_name>", "<file_sep>"]
 
@@ -36,6 +39,7 @@ VIM = {
     "t_max_predict_ms": 0,
     "response_fields": ["content", "timings/predicted_n", "truncated"],
 }
+CHAT_ROUTES = ["/v1/chat/completions", "/v1/responses", "/v1/messages", "/api/chat"]
 BARE = {"input_prefix": "a", "input_suffix": "b"}
 
 
@@ -174,6 +178,20 @@ def test_a_model_without_the_markers_is_refused_by_name():
             status, refusal = post(client, path, **body)
             assert (status, "no fill-in-the-middle tokens" in refusal["error"]["message"]) == (400, True)
         assert "insert" not in client.show("m").capabilities
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/completions", {"prompt": "a", "echo": True}),
+        ("/v1/completions", {"prompt": [70]}),
+        ("/api/generate", {"prompt": "a", "context": [70]}),
+        *[(path, {"messages": ASKED, "input": "a", "max_tokens": 1}) for path in CHAT_ROUTES],
+    ],
+)
+def test_a_suffix_is_refused_where_it_has_no_meaning(client, path, body):
+    status, refusal = post(client, path, **body, suffix="b")
+    assert (status, "suffix" in str(refusal)) == (400, True)
 
 
 def test_editors_learn_what_the_model_can_do(llm, client):

@@ -58,25 +58,6 @@ def client(llm):
         yield client
 
 
-@pytest.fixture
-def say(llm, monkeypatch):
-    return lambda text: monkeypatch.setitem(llm.defaults, "logits_processors", [saying(llm.tokenizer, text)])
-
-
-@pytest.fixture
-def prompts(llm, monkeypatch):
-    """The text of those that the model is asked from now on."""
-    seen = []
-    stream = llm.stream
-
-    def noting(prompt, **options):
-        seen.append(llm.tokenizer.decode(prompt.ids, special=True).removeprefix("<s>"))
-        return stream(prompt, **options)
-
-    monkeypatch.setattr(llm, "stream", noting)
-    return seen
-
-
 def test_a_chat_answers_as_the_library_does_whole_or_streamed(llm, client):
     want = llm.chat(ASKED, temperature=0, max_tokens=6, logprobs=2)
     whole = client.chat("m", ASKED, options=GREEDY, logprobs=True, top_logprobs=2)
@@ -160,6 +141,7 @@ def test_format_holds_the_answer_to_json(client):
     [
         ({"num_predict": -1}, "XYZ"),
         ({"num_predict": -2, "num_ctx": 128_000, "num_gpu": 99, "use_mmap": False, "mirostat": 0}, "XYZ"),
+        ({"num_predict": 0}, "XYZ"),
         ({"num_predict": 2}, "XY"),
         ({"stop": ["Y"], "repeat_last_n": 0, "repeat_penalty": 1e9, "top_k": 0, "seed": -1}, "X"),
     ],
@@ -304,6 +286,7 @@ def test_models_are_listed_loaded_and_unloaded(folder):
 
 
 def test_a_lone_model_stays_loaded(client):
+    assert client.chat("m", [{"role": "assistant", "content": ""}]).done_reason == "load"
     assert client.generate("m", keep_alive=0).done_reason == "load"
     assert client.generate("m", "a", options=GREEDY).done
 

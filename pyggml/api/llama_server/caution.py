@@ -1,4 +1,4 @@
-"""What editors ask for as the sampler "infill": a suggestion is worth showing only as far as the model is sure of it."""
+"""The sampler "infill" that editors ask for: a suggestion is worth showing only as far as the model is sure of it."""
 
 from __future__ import annotations
 

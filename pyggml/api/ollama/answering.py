@@ -45,7 +45,7 @@ class AnsweringAsk(OllamaAsk, ChoicesAsk, ThinkingAsk):
     @classmethod
     def tidied(cls, fields: Json) -> Json:
         fields = dict(super().tidied(fields))
-        if fields.get("num_predict") == -2:  # until the context is full, which is where any answer ends here
+        if fields.get("num_predict") in (-2, 0):  # until the context is full, and what typed clients send for none
             fields["num_predict"] = -1
         if fields.get("think") == "max":  # no template knows that level
             fields["think"] = "high"
@@ -60,7 +60,7 @@ class AnsweringAsk(OllamaAsk, ChoicesAsk, ThinkingAsk):
     @property
     def answer_limit(self) -> int | None:
         """The most tokens in the answer, if there is a limit."""
-        limit: int | None = self.options(0, may_be_empty=True)["max_tokens"]
+        limit: int | None = self.options(0)["max_tokens"]
         return limit
 
     def may_truncate(self, llm: LLM) -> bool:
@@ -116,7 +116,7 @@ class AnsweringReply(Reply):
     answers: Answers
 
     def __init__(self, ask: AnsweringAsk, served: Served, prompt: Encoded, load_duration: int) -> None:
-        self.answers = Answers(served.llm, [prompt], functools.partial(ask.options, may_be_empty=True))
+        self.answers = Answers(served.llm, [prompt], ask.options)
         self._ask = ask
         self._name = served.name
         self._prompt = prompt

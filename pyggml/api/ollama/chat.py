@@ -45,7 +45,7 @@ class Message(Fields):
     content: str = ""
     thinking: str = ""
     images: Items[str] = Field([])
-    tool_calls: Items[Call] = Field([])
+    tool_calls: Items[Call] = Field(default=[])
     tool_name: str = ""
     tool_call_id: str = ""
 
@@ -78,6 +78,8 @@ class OllamaChatAsk(AnsweringAsk):
 
     @property
     def is_empty(self) -> bool:
+        if len(self.messages) == 1 and self.messages[0].role == "assistant":  # only the start of an answer
+            return not self.messages[0].content
         return not self.messages
 
     def encoded(self, served: Served) -> Encoded:

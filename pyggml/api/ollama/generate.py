@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import itertools
 import re
 from collections.abc import Sequence
 
@@ -92,12 +92,12 @@ class GenerateAsk(AnsweringAsk):
             return served.llm.encode([*earlier, *turn], **options)
 
         prompt = after("A")
-        backwards = [list(reversed(each.ids)) for each in (prompt, after("B"))]
-        n_shared = len(os.path.commonprefix(backwards))
+        backwards = zip(reversed(prompt.ids), reversed(after("B").ids), strict=False)
+        n_shared = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], backwards))
         return prompt, len(prompt.ids) - n_shared
 
     def _after_context(self, llm: LLM, prompt: Encoded, n_opening: int) -> Encoded:
-        """The context in place of the prompt's opening. One that is too long loses half of the room, to last a while."""
+        """The context in place of the prompt's opening. If too long, it is cut to half the room, to last a while."""
         new = list(prompt.ids[n_opening:])
         context = self.context
         room = llm.max_length - room_for_answer(llm, self.answer_limit) - len(new)

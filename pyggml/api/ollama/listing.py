@@ -53,6 +53,7 @@ def shown(catalog: Catalog, ask: ShowAsk) -> Json:
     offer = catalog.find(ask.model or ask.name)
     header = offer.header
     info = {key: value for key, value in header.metadata.items() if _is_plain(value) and "chat_template" not in key}
+    info["general.name"] = offer.name  # a checkpoint's own is its folder's, which may be a hash
     if header.n_parameters:
         info["general.parameter_count"] = header.n_parameters
     n_ctx = offer.max_tokens or header.max_tokens

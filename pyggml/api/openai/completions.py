@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, cast
 
 from pydantic import Field, StrictInt
 
@@ -15,7 +15,7 @@ from pyggml.api.gaps import encode_gap
 from pyggml.api.openai.choices import LIMIT_NAMES, ChoicesAsk, ChoicesReply
 from pyggml.api.openai.logprobs import MAX_TOP_LOGPROBS, token_entry
 from pyggml.runtime import LLM, Completion, TokenLogprob
-from pyggml.runtime.engine.prompts import Encoded, naming_prompt
+from pyggml.runtime.engine.prompts import Encoded, Prompt, naming_prompt
 from pyggml.text import Text
 from pyggml.text.gaps import Gap
 
@@ -59,10 +59,10 @@ class TextAsk(ChoicesAsk):
         prompts = []
         for index, prompt in enumerate(self.prompt):
             with naming_prompt(index if len(self.prompt) > 1 else None):
-                prompts.append(self._encoded(served.llm, prompt))
+                prompts.append(self._encoded(served.llm, cast(Prompt, prompt)))
         return TextReply(self, served, prompts)
 
-    def _encoded(self, llm: LLM, prompt: str | list[int]) -> Encoded:
+    def _encoded(self, llm: LLM, prompt: Prompt) -> Encoded:
         if not self.suffix:
             return llm.encode(prompt)
         if self.echo or not isinstance(prompt, str):
