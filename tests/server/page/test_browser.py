@@ -10,6 +10,7 @@ import pyggml as gg
 from pyggml.runtime.forward.decoder import Decoder
 from tests.formats.files import REFERENCE
 from tests.server.page.user import serving
+from tests.server.registry.serving import BERT, GEMMA, LLAMA, client_of, loaded, registry_of
 from tests.text.chat.test_pictures import SEEING, WIDE
 
 pytestmark = [pytest.mark.browser, pytest.mark.slow]
@@ -255,18 +256,21 @@ def test_refusals_are_explained_and_lose_nothing(user, script):
     expect(user.answers).to_have_text(["One", "Half"])
 
 
-def test_a_model_is_chosen_and_its_loading_is_told(user):
+def test_models_that_generate_are_offered_and_their_loading_is_told(user):
     page = user.page
-    models = [{"name": "cold", "is_loaded": False}, {"name": "m", "is_loaded": True}]
-    page.route("**/page/models", lambda route: route.fulfill(json=models))
-    page.route("**/page/chat", lambda route: None)  # which never answers
-    page.reload()
-    expect(page.get_by_label("Model", exact=True)).to_have_value("m")
-    page.get_by_label("Model", exact=True).select_option("cold")
-    with page.expect_request("**/page/chat") as sent:
+    registry = registry_of(BERT, LLAMA, GEMMA)
+    with client_of(registry) as client:
+        user.visit(client.root)
+        expect(page.get_by_role("option")).to_have_text(["llama", "gemma3"])
+        page.get_by_label("Model", exact=True).select_option("gemma3")
+        page.route("**/page/chat", lambda route: None)  # as during a long load
         user.send("Rain?")
-    assert sent.value.post_data_json["model"] == "cold"
-    expect(page.get_by_role("status")).to_contain_text("Loading cold")
-    user.click("Stop")
-    user.wait_until_idle()
-    expect(user.field).to_have_value("Rain?")
+        expect(page.get_by_role("status")).to_contain_text("Loading gemma3")
+        user.click("Stop")
+        user.wait_until_idle()
+        expect(user.field).to_have_value("Rain?")
+
+        page.unroute("**/page/chat")
+        user.ask("Rain?")
+        expect(page.locator(".actions")).to_contain_text("gemma3")
+        assert loaded(registry) == {"gemma3"}

@@ -21,7 +21,7 @@ class User:
         self.questions = page.locator(".bubble")
         self.answers = page.locator(".answer > div > :is(.markdown, .tokens)")
         self.titles = page.locator("#conversations button:first-child")
-        self.problem = page.get_by_role("alert")
+        self.problem = page.locator("[role=alert]")
 
     def visit(self, url):
         self.page.goto(url)
@@ -43,6 +43,7 @@ class User:
         self.send(text)
         expect(self.field).to_have_value("")
         self.wait_until_idle()
+        assert self.problem.text_content() == ""
 
     def wait_until_idle(self):
         expect(self.page.locator("#composer .send")).to_be_visible()

@@ -18,8 +18,10 @@ export async function* fetchAnswer(body, signal) {
   const response = await request("page/chat", { body, signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
+  let isWhole = false;
   while (true) {
     const { value, done } = await reader.read().catch(() => ({ done: true }));
+    if (done && isWhole) return;
     if (done) throw new Error(CUT_OFF);
     const lines = (unfinished + value).split("\n");
     unfinished = lines.pop();
@@ -27,7 +29,7 @@ export async function* fetchAnswer(body, signal) {
     yield events.filter((event) => !event.error);
     const failure = events.find((event) => event.error);
     if (failure) throw new Error(explain(response.status, failure.error));
-    if (lines.includes("data: [DONE]")) return;
+    if (events.some((event) => event.type === "end")) isWhole = true;
   }
 }
 

@@ -10,12 +10,14 @@ const GAP = 8; // pixels between the list and the token or the window's edge
 const percent = new Intl.NumberFormat("en", { style: "percent", maximumSignificantDigits: 3 });
 
 export class TokenView {
-  #spans = new WeakMap(); // by element
-  #current = null; // the one token that Tab stops at
+  #spans = [];
+  #elements = []; // one for each span
+  #line = null; // Each is a block of its own, so that a new token has the browser lay out only the last.
+  #current = 0; // the index of the one token that Tab stops at
   element = element("div", {
     className: "tokens",
     dir: "auto",
-    onclick: (event) => this.#choose(event.target, true),
+    onclick: (event) => this.#choose(this.#elements.indexOf(event.target), true),
     onkeydown: (event) => this.#press(event),
   });
 
@@ -23,39 +25,41 @@ export class TokenView {
     for (const span of spans) {
       const probability = span.tokens.reduce((product, token) => product * token.probability, 1);
       const className = Object.keys(BANDS).find((name) => probability >= BANDS[name]);
-      const title = inPercent(probability);
-      const token = element("span", { className, title, role: "button", tabIndex: this.#current ? -1 : 0 }, span.text);
-      this.#current ??= token;
-      this.#spans.set(token, span);
-      this.element.append(token);
+      const tabIndex = this.#spans.length ? -1 : 0;
+      const token = element("span", { className, tabIndex, title: inPercent(probability), role: "button" }, span.text);
+      this.#spans.push(span);
+      this.#elements.push(token);
+      this.#line ??= this.element.appendChild(element("div"));
+      this.#line.append(token);
+      if (span.text.endsWith("\n")) this.#line = null;
     }
   }
 
+  /** Unlike Markdown, tokens look the same when the text is whole. */
   finish() {}
 
   #press(event) {
-    const token = event.target;
     const next = {
-      ArrowLeft: token.previousSibling,
-      ArrowRight: token.nextSibling,
-      Home: this.element.firstChild,
-      End: this.element.lastChild,
-      Enter: token,
-      " ": token,
+      ArrowLeft: this.#current - 1,
+      ArrowRight: this.#current + 1,
+      Home: 0,
+      End: this.#spans.length - 1,
+      Enter: this.#current,
+      " ": this.#current,
     }[event.key];
-    if (!next || event.altKey || event.ctrlKey || event.metaKey) return;
+    if (next === undefined || event.altKey || event.ctrlKey || event.metaKey) return;
     event.preventDefault();
-    const opens = event.key === "Enter" || event.key === " ";
-    this.#choose(next, opens || byId("runners-up").matches(":popover-open"));
+    this.#choose(next, next === this.#current || byId("runners-up").matches(":popover-open"));
   }
 
-  #choose(token, showsRunnersUp) {
-    if (!this.#spans.has(token)) return;
-    this.#current.tabIndex = -1;
-    this.#current = token;
+  #choose(index, showsRunnersUp) {
+    const token = this.#elements[index];
+    if (!token) return;
+    this.#elements[this.#current].tabIndex = -1;
+    this.#current = index;
     token.tabIndex = 0;
     token.focus();
-    if (showsRunnersUp) showRunnersUp(this.#spans.get(token), token.getBoundingClientRect());
+    if (showsRunnersUp) showRunnersUp(this.#spans[index], token.getBoundingClientRect());
   }
 }
 
