@@ -155,7 +155,7 @@ class DiskPrompt:
             names = found.segments[first // SEGMENT : (length - 1) // SEGMENT + 1]
             pieces = self._folder.read_each(names, f"{window or 0}.positions", f"{window or 0}.rows")
             for name, (positions, data) in zip(names, pieces, strict=True):
-                if (data.shape, data.dtype) != ((len(positions), row_bytes[window]), np.uint8):
+                if data.shape != (len(positions), row_bytes[window]) or data.dtype != np.uint8:
                     raise self._folder.discard(name, "its rows have the wrong size")
                 yield transfer.Rows(positions, data)
 
@@ -169,7 +169,7 @@ class DiskPrompt:
     def _read_state(self, name: str) -> NDArray[np.float32]:
         assert self._store.states
         (state,) = self._folder.read(name, "state")
-        if (state.shape, state.dtype) != ((self._store.states.slot_bytes // 4,), np.float32):
+        if state.shape != (self._store.states.slot_bytes // 4,) or state.dtype != np.float32:
             raise self._folder.discard(name, "its state has the wrong size")
         return state
 
