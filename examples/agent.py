@@ -15,7 +15,6 @@ def add(a: float, b: float) -> float:
     return a + b
 
 
-tools = {"weather": weather, "add": add}
 source = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
 question = sys.argv[2] if len(sys.argv) > 2 else "What is the weather in Paris?"
 llm = gg.LLM(source, quantize="q8_0")
@@ -23,10 +22,13 @@ messages = [{"role": "user", "content": question}]
 
 # So small a model must be told when to call, and then only repeats the result. Let a larger one choose: ["auto"] * 8.
 for choice in ["required", "none"]:
-    done = llm.chat(messages, tools=list(tools.values()), tool_choice=choice, temperature=0, max_tokens=200)
+    done = llm.chat(messages, tools=[weather, add], tool_choice=choice, temperature=0, max_tokens=200)
     messages.append(done.message)
     for call in done.tool_calls:
-        result = tools[call.name](**call.arguments)
+        try:
+            result = call.run()
+        except gg.ToolCallError as error:  # the model can read this, and try again
+            result = str(error)
         print(f"[{call.name}({call.arguments}) gave {result!r}]")
         messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
     if not done.tool_calls:

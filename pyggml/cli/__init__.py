@@ -43,8 +43,9 @@ for function in (
     perplexity.perplexity,
 ):
     app.command()(as_command(function))
-for name, function in (("pull", models.pull), ("list", models.list_models), ("rm", models.rm)):
-    app.command(name)(as_command(function))
+app.command()(as_command(models.pull))
+app.command("list")(as_command(models.list_models))
+app.command()(as_command(models.rm))
 
 
 @app.callback(invoke_without_command=True)

@@ -171,7 +171,8 @@ class _Transfer:
         label = self._name if self._name.isprintable() else ascii(self._name)
         seconds = 0.1 if sys.stderr and sys.stderr.isatty() else 10
         options: dict[str, Any] = {"unit": "B", "unit_scale": True, "mininterval": seconds, "maxinterval": 60}
-        with tqdm(desc=label[-40:], total=self._size, initial=self._n_done, **options) as bar:
+        bar = tqdm(desc=label[-40:], total=self._size, initial=self._n_done, **options)  # type: ignore[no-untyped-call]
+        with bar:
             yield lambda n_done: bar.update(n_done - bar.n)
 
 

@@ -6,14 +6,13 @@ import contextlib
 import functools
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable
-from concurrent.futures import Future
 from typing import Self, TypeVar
 
 from pyggml.runtime.engine.completion import Completion, PromptProgress
 from pyggml.runtime.engine.driver import Driver, finished
 from pyggml.runtime.engine.sampling import TokenLogprob
-from pyggml.runtime.engine.scheduler import Scheduler
 from pyggml.runtime.engine.strategy import Strategy
+from pyggml.runtime.engine.submission import Submission
 from pyggml.text.chat.answer import Piece, Text
 
 Event = Piece | Completion
@@ -31,19 +30,13 @@ class Stream:
     def __init__(self, driver: Driver, strategy: Strategy | Callable[[], Strategy]) -> None:
         """A function that makes the strategy is called in another thread. What it raises goes to the reader."""
         self._driver = driver
-        self._scheduler = driver.scheduler
         self._closed = False
         self._n_reported = 0  # the prompt's tokens that `on_progress` knows of
-        self._submitted = Future[Strategy]()
-        if isinstance(strategy, Strategy):
-            self._submitted.set_result(_submit(self._scheduler, lambda: strategy))
-        else:
-            self._submitted = driver.prepare(functools.partial(_submit, self._scheduler, strategy))
+        self._submission = Submission(driver, strategy)
 
     @property
     def _strategy(self) -> Strategy | None:
-        """None while the prompt is being encoded, or if it was refused."""
-        return _result_so_far(self._submitted)
+        return self._submission.strategy
 
     @property
     def completion(self) -> Completion | None:
@@ -73,8 +66,7 @@ class Stream:
     @property
     def is_ready(self) -> bool:
         """Whether the next event is there without waiting."""
-        is_encoded = self._submitted.done()
-        return self._strategy.request.has_news() if self._strategy else is_encoded
+        return self._strategy.request.has_news() if self._strategy else self._submission.was_refused
 
     def events(self) -> Events:
         """Each `Text`, `Reasoning` and `ToolCall` as it comes, and last the `Completion`. For `for` or `async for`."""
@@ -83,14 +75,13 @@ class Stream:
     def close(self) -> None:
         """Stops the answer, from any thread. Its cells become a stored prefix, which others may reuse or evict."""
         self._closed = True
-        if self._submitted.exception() is None:
-            self._scheduler.cancel(self._submitted.result())
+        self._submission.cancel()
 
     async def aclose(self) -> None:
         """As `close`, without blocking the event loop while the current step ends."""
         self._close_soon()
         with contextlib.suppress(Exception):  # a refused prompt leaves nothing to stop
-            request = (await finished(self._submitted)).request
+            request = (await self._submission.awaited()).request
             if request.outcome is None:
                 await finished(self._driver.run_until(lambda: request.outcome is not None))
 
@@ -113,7 +104,7 @@ class Stream:
         raise StopAsyncIteration
 
     def __enter__(self) -> Self:
-        self._submitted.result()
+        self._submission.wait()
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -121,7 +112,7 @@ class Stream:
 
     async def __aenter__(self) -> Self:
         try:
-            await finished(self._submitted)
+            await self._submission.awaited()
         except BaseException:
             self._close_soon()
             raise
@@ -131,13 +122,14 @@ class Stream:
         await self.aclose()
 
     def __del__(self) -> None:
-        self._submitted.add_done_callback(functools.partial(_cancel, self._scheduler))
+        if hasattr(self, "_submission"):  # unless making it was interrupted
+            self._submission.cancel_soon(drives=False)
 
     def _next_piece(self) -> Piece | None:
         try:
-            strategy = self._submitted.result()
+            strategy = self._submission.wait()
             while True:
-                self._scheduler.wait(strategy, functools.partial(_has_news, strategy, self._n_reported))
+                self._driver.scheduler.wait(strategy, functools.partial(_has_news, strategy, self._n_reported))
                 is_ready = strategy.request.has_news()  # asked first, so that the last report comes before any text
                 self._report_progress(strategy)
                 if is_ready:
@@ -149,7 +141,7 @@ class Stream:
 
     async def _awaited_piece(self) -> Piece | None:
         try:
-            strategy = await finished(self._submitted)
+            strategy = await self._submission.awaited()
             while True:
                 has_news = functools.partial(_has_news, strategy, self._n_reported)
                 if not has_news():
@@ -192,7 +184,7 @@ class Stream:
 
     def _close_soon(self) -> None:
         self._closed = True
-        self._submitted.add_done_callback(functools.partial(_cancel_and_drop, self._driver))
+        self._submission.cancel_soon(drives=True)
 
 
 class Events:
@@ -222,29 +214,6 @@ class Events:
         completion = None if self._has_ended else self._stream.completion
         self._has_ended = True
         return completion
-
-
-def _submit(scheduler: Scheduler, make: Callable[[], Strategy]) -> Strategy:
-    strategy = make()
-    scheduler.submit(strategy)
-    return strategy
-
-
-def _result_so_far(submitted: Future[Strategy]) -> Strategy | None:
-    return submitted.result() if submitted.done() and submitted.exception() is None else None
-
-
-def _cancel(scheduler: Scheduler, submitted: Future[Strategy]) -> None:
-    if strategy := _result_so_far(submitted):
-        scheduler.cancel(strategy, wait=False)
-
-
-def _cancel_and_drop(driver: Driver, submitted: Future[Strategy]) -> None:
-    """A cancelled request keeps its place until the next turn, which nobody else may take."""
-    strategy = _result_so_far(submitted)
-    if strategy and strategy.request.outcome is None:
-        driver.scheduler.cancel(strategy, wait=False)
-        driver.run_until(lambda: strategy.request.outcome is not None)
 
 
 def _has_news(strategy: Strategy, n_reported: int) -> bool:
