@@ -39,7 +39,9 @@ class Served:
     def llm(self) -> LLM:
         """The model, if it generates."""
         if not isinstance(self.model, LLM):
-            raise ApiError(404, f"{self.name} is an encoder, which answers only /v1/embeddings or /v1/rerank")
+            raise ApiError(
+                404, f"{self.name} is an encoder, which only embeds or ranks; see /v1/embeddings and /v1/rerank"
+            )
         return self.model
 
     @property

@@ -127,7 +127,10 @@ class Ledger:
     def _still_holds(self, number: int, result: Result, line: str) -> bool:
         """Whether the row keeps its result, or runs again. Another request's answer may do neither."""
         if result.status != 200:  # nothing is lost with an error, so it stays only if it would come again
-            return result.status < 500 and result.message == self._worker.refusal(line)
+            refusal = self._worker.refusal(line) if result.status < 500 else None
+            if refusal and result.status == 404:  # it may end with the list of routes, which grows
+                return refusal.startswith(result.message)
+            return refusal == result.message
         row = read_row(line)
         another = f"answers another request with the custom_id {result.key:.100}"
         if result.request is None:

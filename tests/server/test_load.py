@@ -60,7 +60,7 @@ def test_a_long_response_is_written_in_small_parts_between_which_others_run(llm,
     sizes, dumps = [], json.dumps
     body = {"messages": HELLO, "n": 16, "top_logprobs": 20, "max_tokens": 8, "ignore_eos": True}
     whole = parse(ROUTES["/v1/chat/completions"], body).reply(Served(llm, "m")).whole()
-    monkeypatch.setattr(json, "dumps", lambda value: sizes.append(len(text := dumps(value))) or text)
+    monkeypatch.setattr(json, "dumps", lambda value, **how: sizes.append(len(text := dumps(value, **how))) or text)
     choices = json.loads(json_text(whole))["choices"]
     assert [len(choice["logprobs"]["content"]) for choice in choices] == [8] * 16
     assert max(sizes) < 3000
