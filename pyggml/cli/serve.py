@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import ipaddress
 import socket
 from importlib.util import find_spec
@@ -14,6 +15,7 @@ import pyggml as gg
 from pyggml.cli.inputs import read_template
 from pyggml.cli.options import ChatTemplate, Drafts, ModelOptions, PromptsOnDisk, ReasoningFormat, Vision
 from pyggml.cli.terminal import note
+from pyggml.system.memory import give_back_memory
 
 if TYPE_CHECKING:
     from pyggml.server.registry import Loader, Registry
@@ -91,6 +93,9 @@ def serve(
             allowed_hosts=callers.hosts,
         )
         url = _url(host, port=listener.getsockname()[1])
+        if not models.only:  # a swap collects garbage with the GIL held, and need not look at all that was imported
+            give_back_memory()
+            gc.freeze()
         run_server(service, listener, lambda: note(f"serving {description} at {url}"))
 
 

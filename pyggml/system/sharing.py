@@ -1,6 +1,6 @@
 """Parties, such as a server's models, that take turns at the cores.
 
-A run's threads spin while they wait for each other, so two runs on the same cores lose more than half their speed.
+A run's threads spin while they wait for each other, so two runs on the same cores would spin against each other.
 A party keeps its turn across runs. Turns of one run each would give a small model 5 ms for every 50 of a large one.
 No turn is held for long outside a native run, so Python code inside a pass may do anything, even wait for a party.
 """

@@ -12,8 +12,9 @@ import logging
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from pyggml.api import ApiError
@@ -24,6 +25,7 @@ from pyggml.system.memory import give_back_memory
 from pyggml.system.sharing import Cores
 
 _LOOK_SECONDS = 0.1  # between a waiter's looks at its client, and at the free memory
+_MAX_SWEEPS = 3
 _SWITCH_SECONDS = 0.0002  # for the GIL. A step takes it back dozens of times, and Python's 5 ms each would add up.
 
 _LOG = logging.getLogger("pyggml.server")
@@ -48,7 +50,6 @@ class Slot:
     n_users: int = 0  # the requests that hold it, or wait for its load
     last_used: datetime | None = None
     turn: int = 0  # orders the last uses, whatever the clock does
-    party: object = field(default_factory=object)
 
 
 class Lender:
@@ -57,6 +58,8 @@ class Lender:
     def __init__(self, room: Room, cores: Cores | None) -> None:
         self._room = room
         self._cores = cores
+        # Loads take no turns: packing one large weight from a slow disk would hold the cores for seconds.
+        self._cores_for_loads = Cores(n_at_once=sys.maxsize)
         self._changed = threading.Condition()
         self._tenants: list[Slot] = []  # loaded, or reading their weights
         self._queue: list[Slot] = []  # opened, and waiting for room
@@ -107,8 +110,7 @@ class Lender:
             loaders = list(self._loaders)
         for engine in engines:
             engine.close()
-        if self._cores:
-            self._cores.close()
+        self._cores_for_loads.close()
         for loader in loaders:
             loader.join()
 
@@ -141,7 +143,7 @@ class Lender:
         slot.last_used = datetime.now(UTC)
 
     def _at_the_cores(self, slot: Slot) -> contextlib.AbstractContextManager[None]:
-        return self._cores.used_by(slot.party) if self._cores else contextlib.nullcontext()
+        return self._cores.used_by(slot) if self._cores else contextlib.nullcontext()
 
     def _start_load(self, slot: Slot) -> Load:
         load = Load()
@@ -156,7 +158,7 @@ class Lender:
 
     def _load(self, slot: Slot, load: Load) -> None:
         try:
-            with self._at_the_cores(slot):
+            with self._cores_for_loads.used_by(slot):
                 self._bring_in(slot)
         except Exception as error:
             load.error = self._explained(slot, error)
@@ -218,9 +220,7 @@ class Lender:
 
     def _free(self, engines: list[Engine]) -> None:
         try:
-            while engines:
-                engines.pop().close()
-            give_back_memory()
+            _unload(engines)
         finally:
             with self._changed:
                 self._is_unloading = False
@@ -255,6 +255,18 @@ class Lender:
         cause = str(error) if is_expected else "the server's log has the cause"
         _LOG.error("%s could not be loaded: %s", slot.name, str(error), exc_info=not is_expected)
         return ApiError(500, f"{slot.name} could not be loaded: {cause}")
+
+
+def _unload(engines: list[Engine]) -> None:
+    """Empties the list. A request that has just ended may refer to its model for a moment more."""
+    tokenizers = [weakref.ref(engine.tokenizer) for engine in engines]  # whatever holds a model holds this
+    while engines:
+        engines.pop().close()
+    for _ in range(_MAX_SWEEPS):
+        give_back_memory()
+        if all(tokenizer() is None for tokenizer in tokenizers):
+            return
+        time.sleep(_LOOK_SECONDS)
 
 
 def _is_busy(slot: Slot) -> bool:

@@ -59,7 +59,8 @@ class Source:
 
 def named_source(given: str, alias: str | None, loader: Loader) -> Source:
     """Downloads all that the model needs, and raises whatever would stop it from loading."""
-    embeds = is_encoder(given)
+    files = open_model(given)
+    embeds = is_encoder(files)
     path, name = locate(given, embeds=embeds)
     local = str(path)
     if os.path.exists(os.path.expanduser(given)):
@@ -72,7 +73,6 @@ def named_source(given: str, alias: str | None, loader: Loader) -> Source:
     if not embeds:
         with loader.open_llm(local, cache_budget=0) as llm:
             fetch_tower(llm.model)
-    files = open_model(local)
     source = Source(alias or name or files.name, given, local, *_size_and_date(files.paths))
     source.facts(loader)
     return source

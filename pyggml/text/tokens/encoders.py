@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
@@ -12,10 +12,18 @@ from pyggml.text.tokens.vocabulary import SPACE, word_cutter
 MAX_PIECE_LENGTH = 256  # of a SentencePiece token; finding its merges takes the square of this
 
 
+class _Merges(list[tuple[str, str]]):
+    """The library copies a plain list with the GIL held. Between the items of this one, other threads can run."""
+
+    def __iter__(self) -> Iterator[tuple[str, str]]:
+        for index in range(len(self)):
+            yield self[index]
+
+
 def byte_level(tokens: list[str], merges: Iterable[str], scheme: Scheme, *, nfc: bool) -> Tokenizer:
     """GPT-2's kind: text is cut into words, and each word's bytes are merged."""
     ids = _ids(tokens)
-    encoder = Tokenizer(models.BPE(ids, _pairs(merges, ids), ignore_merges=scheme.whole_words))
+    encoder = Tokenizer(models.BPE(ids, _Merges(_pairs(merges, ids)), ignore_merges=scheme.whole_words))
     encoder.pre_tokenizer = word_cutter(scheme.patterns)
     encoder.decoder = decoders.ByteLevel()
     if nfc:
@@ -78,7 +86,7 @@ def _character_merger(
     tokens: list[str], ids: dict[str, int], merges: list[tuple[str, str]], unknown: int | None
 ) -> Tokenizer:
     encoder = Tokenizer(
-        models.BPE(ids, merges, unk_token=None if unknown is None else tokens[unknown], byte_fallback=True)
+        models.BPE(ids, _Merges(merges), unk_token=None if unknown is None else tokens[unknown], byte_fallback=True)
     )
     encoder.decoder = decoders.Metaspace(SPACE)
     return encoder
