@@ -191,3 +191,14 @@ def test_a_damaged_repository_is_removed_and_no_link_is_followed_out_of_it(cli, 
     said = cli("rm", "o/m", "-y").stderr
     assert ("freed 101 B" in said, "\x1b" in said) == (True, False)
     assert list(tree(tmp_path)) == [tmp_path / "mine.gguf"]
+
+
+def test_a_blob_that_repositories_share_goes_with_the_last_of_them(cli, put, cache):
+    shared = pytest.importorskip("huggingface_hub.utils._shared_blobs", reason="older versions share none")
+    for name in ("m", "fork"):
+        blob = (put(name, {"m-Q8_0.gguf": GGUF, "README.md": b""}) / "m-Q8_0.gguf").resolve()
+        shared.publish_blob_to_shared_store(blob_path=blob, xet_hash="c" * 64, cache_dir=cache, expected_size=len(GGUF))
+    assert "freed 0 B" in cli("rm", "o/m", "-y").stderr
+    assert sources() == ["o/fork:Q8_0"]
+    assert f"freed {len(GGUF) / 1024:,.1f} KiB" in cli("rm", "o/fork:Q8_0", "-y").stderr
+    assert len(GGUF) not in tree(cache).values()
