@@ -8,6 +8,7 @@ import contextlib
 import os
 import re
 import runpy
+import shlex
 import shutil
 import subprocess
 import sys
@@ -24,8 +25,8 @@ from tests.conftest import downloaded
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = sorted(set(ROOT.glob("examples/*.py")) - {ROOT / "examples/whisper.py"})  # which has tests of its own
-# By tests/runtime/test_docs.py and tests/server/test_pictures.py.
-RUN_ELSEWHERE = ("kv-cache.md", "python.md", "pictures.md")
+# By tests/runtime/test_docs.py, tests/server/test_pictures.py and a test of its own here.
+RUN_ELSEWHERE = ("kv-cache.md", "python.md", "pictures.md", "every-day.md")
 SERVER = "http://127.0.0.1:8080"
 
 # What each example must print, as a regular expression. A new example needs a line here.
@@ -126,6 +127,26 @@ def test_code_on_a_page_runs(run, page, tmp_path, request):
         printed = run(tmp_path / "page.py")
     for output in blocks(page, "output"):
         assert output in printed
+
+
+@pytest.mark.slow
+def test_the_page_for_every_day_can_be_followed(run, smollm, tmp_path):
+    downloaded("sentence-transformers/all-MiniLM-L6-v2")
+    page = ROOT / "docs/every-day.md"
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").replace("~", tmp_path.as_posix()).splitlines()
+    *first, serve = ([sys.executable, "-m", *shlex.split(line)] for line in lines if line.startswith("pyggml"))
+    printed = [subprocess.run(command, capture_output=True, text=True, check=True).stdout for command in first]
+    assert "all-MiniLM-L6-v2" in printed[-1]
+    with subprocess.Popen([*serve, "--port", "0"], stderr=subprocess.PIPE, text=True) as server:
+        try:
+            url = next(line for line in server.stderr if line.startswith("the chat page")).split()[-1]
+            (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")).replace(SERVER, url), "utf-8")
+            printed = run(tmp_path / "page.py")
+        finally:
+            server.terminate()
+            server.communicate()
+    for output in blocks(page, "output"):
+        assert output.strip() in printed
 
 
 def test_the_servers_page_has_code_that_talks_to_it():

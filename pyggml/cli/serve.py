@@ -96,7 +96,12 @@ def serve(
         if not models.only:  # a swap collects garbage with the GIL held, and need not look at all that was imported
             give_back_memory()
             gc.freeze()
-        run_server(service, listener, lambda: note(f"serving {description} at {url}"))
+        run_server(service, listener, lambda: _greet(description, url))
+
+
+def _greet(description: str, url: str) -> None:
+    note(f"serving {description} at {url}")
+    note(f"the chat page, and the address for Ollama's apps: {url.removesuffix('/v1')}")
 
 
 def _registry(
