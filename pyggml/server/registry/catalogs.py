@@ -213,8 +213,8 @@ class Registry:
         if limit and n_bytes > limit:
             engine.close()
             raise Error(
-                f"{source.name} needs {n_bytes / 1e6:,.0f} MB with its cache, and --models-memory allows "
-                f"{limit / 1e6:,.0f} MB; raise that, or use a smaller -c or -q"
+                f"--models-memory allows {limit / 1e6:,.0f} MB, and {source.name} needs {n_bytes / 1e6:,.0f} MB "
+                "with its cache; raise the limit, or use a smaller -c or -q"
             )
         self._max_tokens[source] = _max_tokens(engine)
         return engine, n_bytes

@@ -160,12 +160,12 @@ class Lender:
         try:
             with self._cores_for_loads.used_by(slot):
                 self._bring_in(slot)
-        except Exception as error:
+        except BaseException as error:  # such as a library's panic, which must not leave the waiters waiting
             load.error = self._explained(slot, error)
         if load.error:
             give_back_memory()
         with self._changed:
-            if load.error:
+            if slot.load is load:
                 self._end_load(slot)
             self._loaders.remove(threading.current_thread())
             if not self._loaders:
@@ -247,11 +247,13 @@ class Lender:
             self._queue.remove(slot)
             self._changed.notify_all()
 
-    def _explained(self, slot: Slot, error: Exception) -> ApiError:
+    def _explained(self, slot: Slot, error: BaseException) -> ApiError:
         """A new error, since the traceback of the old one holds the model."""
         if self._is_closed:
             return ApiError(503, "the server is shutting down")
-        is_expected = isinstance(error, ApiError | Error | ValueError | OSError | MemoryError)
+        if isinstance(error, ApiError):
+            return ApiError(error.status, str(error))
+        is_expected = isinstance(error, Error | ValueError | OSError | MemoryError)
         cause = str(error) if is_expected else "the server's log has the cause"
         _LOG.error("%s could not be loaded: %s", slot.name, str(error), exc_info=not is_expected)
         return ApiError(500, f"{slot.name} could not be loaded: {cause}")

@@ -88,7 +88,7 @@ def test_a_small_model_is_spared_if_a_large_one_has_to_go_anyway():
 
 
 def test_a_model_that_can_never_fit_is_refused_at_the_start():
-    with pytest.raises(gg.Error, match=r"llama needs .* --models-memory allows"):
+    with pytest.raises(gg.Error, match=r"--models-memory allows .* llama needs"):
         registry_of(LLAMA, GEMMA, max_bytes=1000)
 
 

@@ -118,7 +118,7 @@ def metrics_of(client):
     [
         ("/v1/completions", {"stream": True}, b":", b"data: [DONE]"),
         ("/v1/completions", {"stream": True, "prompt": "a " * 600}, b":", b"context_length_exceeded"),
-        ("/v1/completions", {}, b"\n", b"finish_reason"),
+        ("/v1/completions", {}, b" ", b"finish_reason"),
         ("/api/generate", {"options": {"num_predict": 2}}, b" ", b"done_reason"),
     ],
 )
