@@ -202,3 +202,18 @@ def test_nothing_of_an_unloaded_model_stays_alive():
     finally:
         gc.enable()
     assert [reference() for reference in references] == [None] * 6
+
+
+def test_a_prompt_on_disk_outlasts_a_swap(tmp_path):
+    loader = Loader(llm={"n_ctx": 2048, "n_threads": 1, "prompt_cache": tmp_path})
+    registry = Registry.of_named([LLAMA, GEMMA], [], loader, Room(max_models=1))
+    prompt = [4 + index % 300 for index in range(1200)]
+    answers = []
+    for name in ("llama", "gemma3", "llama"):
+        with lend(registry, name) as (_, llm):
+            answers.append(llm.generate(prompt, max_tokens=3, temperature=0))
+    registry.close()
+    first, other, again = answers
+    assert (first.cached_tokens, other.cached_tokens) == (0, 0)
+    assert again.cached_tokens >= 1024
+    assert again.token_ids == first.token_ids
