@@ -9,6 +9,7 @@ from typing import NamedTuple
 from pyggml.errors import ShapeError
 from pyggml.graph import ops
 from pyggml.graph.tensor import Tensor, describe
+from pyggml.kv.layouts import Layout
 from pyggml.kv.store import Store
 
 Hook = Callable[[Tensor], Tensor]
@@ -36,11 +37,12 @@ class Pass:
     """What the layers of one graph share. `hooks` rewrite named tensors, and those in `traced` will be read.
 
     The rows that are not wanted are dropped in the last block or, with `all_rows`, as late as possible.
+    Without a `store`, the tokens are a whole sequence, and `layouts` has each block's.
     """
 
     def __init__(
         self,
-        store: Store,
+        store: Store | None,
         inputs: Inputs,
         hooks: Mapping[str, Sequence[Hook]],
         traced: Collection[str],
@@ -49,8 +51,10 @@ class Pass:
         all_rows: bool = False,
         rounded: bool = False,
         has_logits: bool = True,
+        layouts: Sequence[Layout] = (),
     ) -> None:
         self.store = store
+        self.layouts = layouts
         self.inputs = inputs
         self.hooks = hooks
         self.traced = traced
@@ -116,8 +120,10 @@ class Step:
         self.grid = shared.inputs.grid
         self._shared = shared
         store = shared.store
-        dropping = None if shared.all_rows else store.n_layer - 1  # the block that drops the rows which are not wanted
-        self.cache = [LayerCache(i, i == dropping, shared) for i in range(store.n_layer + store.n_head_layer)]
+        n_layer = store.n_layer if store else len(shared.layouts)
+        n_head_layer = store.n_head_layer if store else 0
+        dropping = None if shared.all_rows else n_layer - 1  # the block that drops the rows which are not wanted
+        self.cache = [LayerCache(i, i == dropping, shared) for i in range(n_layer + n_head_layer)]
 
     def tap(self, name: str, x: Tensor, index: int | None = None) -> Tensor:
         """Names a tensor `name`, or `name-index`, for `trace` and hooks. Go on with the tensor that this returns.

@@ -13,7 +13,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pyggml.errors import ShapeError
+from pyggml.graph.leaves import tensor
 from pyggml.graph.profile import Profile
+from pyggml.graph.tensor import Tensor
 from pyggml.kv import reuse
 from pyggml.kv.cache import Cache, own_sequence_number
 from pyggml.kv.cells import NO_TOKEN
@@ -100,6 +102,43 @@ class Context:
             trace = Trace(self._store, in_network, run)
             self._decoder.decode([run], Outputs(logits=False, traced=tuple(in_network)), trace.collect)
         return {name: np.concatenate(tiles) for name, tiles in in_tower.items()} | trace.arrays
+
+    def gradients(
+        self,
+        tokens: Tokens | None = None,
+        *names: str,
+        of: Callable[[Tensor], Tensor],
+        embeddings: ArrayLike | None = None,
+    ) -> dict[str, Floats]:
+        """The gradient of `of(logits)` at each tensor that fits these names or patterns, shaped as `trace` gives it.
+
+        `of` makes one number of the lazy logits `(n_tokens, n_vocab)`, as in `lambda logits: logits[-1, 7]`.
+        The tokens are a text of their own: the cache is neither read nor changed. Hooks apply.
+        """
+        from pyggml.runtime.inspect.gradients import gradients_at
+
+        if isinstance(tokens, WithPictures) and tokens.spans:
+            raise ValueError("gradients are not supported for a prompt with pictures; give text alone")
+        if not callable(of):
+            raise TypeError(
+                f"`of` must be a function of the logits, such as lambda logits: logits[-1, 7], not {of!r:.40}"
+            )
+        run = self._run(0, tokens, embeddings, None)
+        with self._store.lock:
+            self._store.check_open()
+            decoder = self._decoder
+            wanted = {name: shape for pattern in names or ("",) for name, shape in self._named(pattern).items()}
+            if any(name.startswith(TOWER_PREFIX) for name in wanted):
+                raise ValueError("gradients are not supported in the tower; name tensors of the text model")
+            if self._interventions.names:
+                raise ValueError("gradients cannot pass through interventions, which run in NumPy; use hooks instead")
+            network = decoder.network_for(len(run.tokens))
+            hooks = decoder.hooks
+        given = tensor(np.array(run.tokens, np.int32) if run.embeddings is None else run.embeddings)
+        found = gradients_at(network, given, wanted, of, hooks, decoder.n_threads)
+        if not found:
+            raise ValueError(f"{min(wanted)} holds integers, which have no gradient; name a tensor of floats")
+        return found
 
     def names(self, *, tower: bool = False) -> dict[str, tuple[int | str, ...]]:
         """Every name that `trace`, `intervene` and hooks take, in the order of a pass, with its array's shape.

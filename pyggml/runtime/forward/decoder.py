@@ -126,6 +126,13 @@ class Decoder:
         twin._graphs = {}
         return twin
 
+    def network_for(self, length: int) -> Transformer:
+        """The one that computes a sequence of this length, which is checked."""
+        if length > self._usual_length:
+            self._check_length(length)
+        is_long = length > self.store.size.short_length
+        return self.network.long if is_long and self.network.long else self.network
+
     def new_sequence(self) -> CachedSequence:
         """An empty sequence in its cache."""
         return CachedSequence(self.store)

@@ -27,6 +27,7 @@ from pyggml.system.sharing import Cores
 _LOOK_SECONDS = 0.1  # between a waiter's looks at its client, and at the free memory
 _MAX_SWEEPS = 3
 _SWITCH_SECONDS = 0.0002  # for the GIL. A step takes it back dozens of times, and Python's 5 ms each would add up.
+_USUAL_SWITCH_SECONDS = sys.getswitchinterval()
 
 _LOG = logging.getLogger("pyggml.server")
 
@@ -66,7 +67,6 @@ class Lender:
         self._victims: list[Slot] = []  # of the first in the queue
         self._is_unloading = False
         self._loaders: set[threading.Thread] = set()
-        self._usual_switch_seconds = sys.getswitchinterval()
         self._n_uses = 0
         self._is_closed = False
 
@@ -169,7 +169,7 @@ class Lender:
                 self._end_load(slot)
             self._loaders.remove(threading.current_thread())
             if not self._loaders:
-                sys.setswitchinterval(self._usual_switch_seconds)
+                sys.setswitchinterval(_USUAL_SWITCH_SECONDS)
 
     def _bring_in(self, slot: Slot) -> None:
         engine, n_bytes = slot.open()

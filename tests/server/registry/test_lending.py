@@ -135,7 +135,6 @@ def test_nothing_is_unloaded_for_a_client_that_has_left(pool):
 
 
 def test_requests_share_one_load_and_other_models_run_meanwhile(pool, gate):
-    usual = sys.getswitchinterval()
     registry = registry_of(LLAMA, GEMMA)
     gate.set()
     use(registry, "gemma3")
@@ -147,7 +146,7 @@ def test_requests_share_one_load_and_other_models_run_meanwhile(pool, gate):
     gate.set()
     assert [waiter.result() for waiter in waiters] == ["llama"] * 4
     assert len(gate.engines) == 2
-    until(lambda: sys.getswitchinterval() == usual)
+    until(lambda: sys.getswitchinterval() == pytest.approx(0.005))  # Python's default
 
 
 def test_a_failed_load_unloads_nothing_and_can_be_tried_again(tmp_path):
