@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import re
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -59,6 +60,7 @@ class Weights:
         self._prefix = ""
         self._leaves: dict[tuple[StoredTensor, Factors | None], Tensor] = {}
         self._rounded: dict[StoredTensor, StoredTensor] = {}
+        self._given_factors: Mapping[str, tuple[Tensor, Tensor]] = {}
         self._used: set[str] = set()
         self._keys_read: set[str] = set()
 
@@ -68,6 +70,12 @@ class Weights:
         block.index = index
         block._prefix = f"blk.{index}."
         return block
+
+    def with_factors(self, factors: Mapping[str, tuple[Tensor, Tensor]]) -> Weights:
+        """The same leaves, for a second network whose layers take these `factors`, by their weights' full names."""
+        adapted = copy.copy(self)
+        adapted._given_factors = factors
+        return adapted
 
     def __contains__(self, name: str) -> bool:
         return self._find(name) in self._tensors
@@ -106,6 +114,8 @@ class Weights:
         None if there is no adapter, or `tensor` merges it anyway.
         """
         name = self._find(name)
+        if name in self._given_factors:
+            return self._given_factors[name]
         factors = self._factors(name, ne)
         if factors is None or self._merges(name):
             return None

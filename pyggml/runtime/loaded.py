@@ -69,13 +69,13 @@ class LoadedModel:
         self._is_quantized = any(stored.type.is_quantized for stored in files.tensors.values())
         self._bytes_left_by_weights = free_bytes - weight_bytes
         self._fingerprint = ""
-        self._loaded: tuple[ModelFiles, Transformer] | None = files, network
+        self._loaded: tuple[ModelFiles, Transformer, Weights] | None = files, network, weights
         self._repack = repack
         self._tower_source = tower or TowerSource(files)
         self._tower: tuple[Tower, str, ModelFiles] | None = None  # with its fingerprint
         self._tower_lock = forkable_lock()
 
-    def _open(self) -> tuple[ModelFiles, Transformer]:
+    def _open(self) -> tuple[ModelFiles, Transformer, Weights]:
         if (loaded := self._loaded) is None:
             raise Error(f"the model {self.name!r} is closed; load it again")
         return loaded
@@ -192,8 +192,13 @@ def files_of(model: LoadedModel) -> ModelFiles:
     return model._open()[0]
 
 
+def weights_of(model: LoadedModel) -> Weights:
+    """What its network took its leaves from. Another network that is made from this shares them."""
+    return model._open()[2]
+
+
 def tower_files_of(model: LoadedModel) -> ModelFiles:
-    """The same for its tower."""
+    """What its tower was made from."""
     return model._opened_tower()[2]
 
 
