@@ -16,7 +16,7 @@ from pyggml.graph.storage import Storage, allocate
 from pyggml.graph.tensor import Tensor, raw_tensor, sizes
 from pyggml.graph.types import F32, Type, row_size
 from pyggml.kv.cells import Integers
-from pyggml.kv.layouts import CacheLayout
+from pyggml.kv.layouts import CacheLayout, check_keys_and_values
 
 MAX_ROTATION = 128  # a larger Hadamard matrix costs more time and gains little
 
@@ -62,11 +62,7 @@ class LayerBuffers:
         """
         layout = self.layout
         n_tokens = cells.ne[0]
-        k_shape = (layout.k_dim, layout.n_head_kv, n_tokens, 1)
-        v_shape = (layout.v_dim, layout.n_head_kv, n_tokens, 1)
-        v_fits = v is None if layout.v_in_k else v is not None and v.ne == v_shape
-        if k.ne != k_shape or not v_fits:
-            raise ShapeError(f"attention: k {k!r} and v {v!r} do not fit {n_tokens} tokens of {layout}")
+        check_keys_and_values(layout, k, v, n_tokens)
 
         keys = ops.set_rows(self.k, _reshaped(self.rotate_k(k), self.k.ne[0], n_tokens), cells)
         if v is None or self.v is None:

@@ -85,6 +85,15 @@ class CacheSize:
         return row_size(self.type_k, layout.k_dim * layout.n_head_kv), v_bytes
 
 
+def check_keys_and_values(layout: CacheLayout, k: Tensor, v: Tensor | None, n_tokens: int) -> None:
+    """Refuses any that are not `[dim, n_head_kv, n_tokens]`, as the layout has them."""
+    k_shape = (layout.k_dim, layout.n_head_kv, n_tokens, 1)
+    v_shape = (layout.v_dim, layout.n_head_kv, n_tokens, 1)
+    v_fits = v is None if layout.v_in_k else v is not None and v.ne == v_shape
+    if k.ne != k_shape or not v_fits:
+        raise ShapeError(f"attention: k {k!r} and v {v!r} do not fit {n_tokens} tokens of {layout}")
+
+
 def attended_layers(layouts: Sequence[Layout]) -> dict[int, int]:
     """For each layer that attends, the layer that holds its keys and values."""
     sources = {i: i for i, layout in enumerate(layouts) if isinstance(layout, CacheLayout)}

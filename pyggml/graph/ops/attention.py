@@ -49,6 +49,7 @@ class Scoring(NamedTuple):
     max_bias: float
     softcap: float = 0.0
     rounded: bool = False
+    window: int = 0  # if not 0, it stands in for a mask: token i sees so many cells, the last of which is cell i
 
 
 def rope(a: Tensor, b: Tensor, n_dims: int | None = None, mode: int = ROPE_TYPE_NORMAL) -> Tensor:
@@ -226,6 +227,19 @@ def flash_attn_ext(
     scale = q.ne[0] ** -0.5 if scale is None else scale
     scoring = Scoring(bool(masks), float(scale), float(max_bias), float(logit_softcap), bool(rounded))
     return raw_tensor(F32, (v.ne[0], q.ne[2], q.ne[1], q.ne[3]), op, (q, k, v, *masks), scoring)
+
+
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, window: int | None, scale: float, softcap: float) -> Tensor:
+    """`flash_attn_ext` of a sequence with itself. A token sees its own cell and earlier ones, `window` at most.
+
+    It needs no mask, so its memory is linear in the tokens. Its bits are the same with any number of threads.
+    """
+    plain = flash_attn_ext(q, k, v, None, scale, 0.0, softcap)
+    n_tokens = q.ne[1]
+    if k.ne[1] != n_tokens or (window is not None and window < 1):
+        raise mismatch("causal_attention", "there must be a key for each query, and any window must be positive", q, k)
+    scoring = Scoring(*plain.params)._replace(window=min(window or n_tokens, n_tokens))
+    return raw_tensor(F32, plain.ne, plain.op, plain.src, scoring)
 
 
 def _add_sinks(op: str, a: Tensor, sinks: Tensor, n_operands: int) -> Tensor:

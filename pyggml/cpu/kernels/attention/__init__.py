@@ -14,6 +14,7 @@ from pyggml.cpu.kernels.attention import few_queries, many_queries, weighted_sum
 from pyggml.cpu.kernels.attention.many_queries import NARROW, WIDE
 from pyggml.cpu.kernels.attention.parts import Attention, merge
 from pyggml.cpu.kernels.attention.visible import Banding, visible
+from pyggml.cpu.kernels.attention.windows import window_lists
 from pyggml.cpu.kernels.copies import alias, dense
 from pyggml.cpu.kernels.rows import bias_of
 from pyggml.cpu.plan import Plan
@@ -83,26 +84,42 @@ def _split(plan: Plan, method: Method, q: Tensor, k: Tensor, nanoseconds: float)
     return n_head_parts, max(n_parts, 1)
 
 
+def _in_a_window(plan: Plan, q: Tensor, k: Tensor, v: Tensor) -> Method:
+    """The threads decide only the size of a crew, which changes no bit of the result."""
+    group = q.ne[2] // k.ne[2]
+    largest = _together(WIDE, group, k.ne[0] + v.ne[0]).crew
+    n_blocks = -(-q.ne[1] // WIDE) * q.ne[2] * q.ne[3]
+    affordable = min(largest, n_blocks // (4 * plan.n_threads))
+    crew = max((n for n in range(1, affordable + 1) if group % n == 0), default=1)
+    return Method(1.0, WIDE, crew, WIDE)
+
+
 def _lower(plan: Plan, node: Tensor) -> None:
     q = dense(plan, node.src[0])
     k, v = (dense(plan, x, x.type) for x in node.src[1:3])
     scoring = Scoring(*node.params)
     mask, slopes, sinks = bias_of(plan, scoring, node.src[3:], k.ne[1], q)
     heads_differ = mask.ne[2] > 1
-    methods = _methods(q, k, v, heads_differ)
+    methods = [_in_a_window(plan, q, k, v)] if scoring.window else _methods(q, k, v, heads_differ)
     n_scores = q.nelements // q.ne[0] * k.ne[1]
     nanoseconds = n_scores * (k.ne[0] + v.ne[0]) / 60 * methods[0].cost
     splits = [_split(plan, method, q, k, nanoseconds) for method in methods]
+    if scoring.window:
+        splits = [(q.ne[2] // methods[0].crew, 1)]
 
     _, n_parts = splits[0]
     ne = q.ne[2], q.ne[1] * q.ne[3], n_parts
     parts = alias(node, (v.ne[0], *ne)) if n_parts == 1 else raw_tensor(F32, (v.ne[0], *ne), "parts")
     weights = raw_tensor(F32, (2, *ne), "weights")
     lists = None
-    operands = q, k, v, slopes, sinks, parts, weights, scoring.scale, scoring.softcap
+    operands = q, k, v, slopes, sinks, parts, weights, scoring.scale, scoring.softcap, scoring.window
     for (cost, band, crew, block), (n_head_parts, _) in zip(methods, splits, strict=True):
         min_density = cost / methods[-1].cost if cost < methods[-1].cost else 0.0
-        lists = plan.shared(visible, mask, q.ne[1], Banding(band, band + block, min_density), lists)
+        banding = Banding(band, band + block, min_density)
+        if scoring.window:
+            lists = plan.shared(window_lists, q.ne[1], scoring.window, banding)
+        else:
+            lists = plan.shared(visible, mask, q.ne[1], banding, lists)
         if heads_differ:
             n_head_parts = q.ne[2]
         step = Attention(*operands, lists.cells, lists.biases, band, band + block, crew, n_head_parts)

@@ -38,9 +38,10 @@ from pyggml.cpu.kernels.attention.query_blocks import (
     open_block,
 )
 from pyggml.cpu.kernels.attention.visible import CELLS, ELSEWHERE, cell_at, cell_count, plain_count
+from pyggml.cpu.kernels.attention.windows import Seen, seen_in_window
 from pyggml.cpu.kernels.values import WIDTH
 from pyggml.cpu.plan import Plan
-from pyggml.cpu.simd import LANES, helper, inline, store
+from pyggml.cpu.simd import LANES, helper, inline, select, store
 from pyggml.graph.tensor import Tensor
 from pyggml.graph.types import Type
 
@@ -59,6 +60,8 @@ class Assignment(NamedTuple):
     end_crew: int
     cells: int  # the address of the band's list
     biases: int  # and of its biases
+    n_cells: int  # in the list
+    n_plain: int
     group: int  # the heads that share a KV head
     first_kv: int  # the crews' KV heads, up to and including the last
     last_kv: int
@@ -74,14 +77,21 @@ def assignment_of(a: Attention, task: int) -> Assignment:
     first_head = first_crew * a.crew
     last_head = end_crew * a.crew - 1
     group = a.q.ne[2] // a.k.ne[2]
+    cells = at_repeating(a.cells, band, first_head, batch)
+    biases = at_repeating(a.biases, band, first_head, batch)
+    in_mask = Seen(cells, biases, cell_count(cells), plain_count(cells))
+    in_window = seen_in_window(a, band)
+    seen = Seen._make(select(a.window > 0, *either) for either in zip(in_window, in_mask, strict=True))
     return Assignment(
         part=part,
         band=band,
         batch=batch,
         first_crew=first_crew,
         end_crew=end_crew,
-        cells=at_repeating(a.cells, band, first_head, batch),
-        biases=at_repeating(a.biases, band, first_head, batch),
+        cells=seen.cells,
+        biases=seen.biases,
+        n_cells=seen.count,
+        n_plain=seen.n_plain,
         group=group,
         first_kv=first_head // group,
         last_kv=last_head // group,
@@ -136,9 +146,9 @@ def attend_many(k_type: Type, v_type: Type, block: int, v_in_k: bool, rounds: bo
     def run(address: int, task: int, n_tasks: int, scratch: int) -> None:
         a = arguments(address, Attention)
         own = assignment_of(a, task)
-        if cell_count(own.cells) == ELSEWHERE:
+        if own.n_cells == ELSEWHERE:
             return
-        first, last = share(cell_count(own.cells), own.part, a.parts.ne[3], CELLS)
+        first, last = share(own.n_cells, own.part, a.parts.ne[3], CELLS)
         t, blocks, block_size = lay_out(a, own, scratch)
         n_queries = t.n_tokens * a.crew
 
@@ -153,7 +163,7 @@ def attend_many(k_type: Type, v_type: Type, block: int, v_in_k: bool, rounds: bo
 
         for tile in range(first, last, n_cells):
             count = min(n_cells, last - tile)
-            n_plain = max(0, plain_count(own.cells) - tile)
+            n_plain = max(0, own.n_plain - tile)
             ahead = upcoming(a.k, a.v, own, min(tile + 2 * n_cells, last))
             next_tile = Cursor(tile + count, 0, 0)
             cursors = next_tile, next_tile

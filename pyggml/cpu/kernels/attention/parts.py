@@ -32,6 +32,7 @@ class Attention(NamedTuple):
     weights: Written  # [2, ...] for the same: the peak score, and the sum of `exp(score - peak)`
     scale: float
     softcap: float
+    window: int  # as in `Scoring`
     cells: Tensor  # these four describe the `Lists`
     biases: Tensor
     band: int

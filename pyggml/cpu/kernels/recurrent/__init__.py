@@ -14,6 +14,7 @@ from pyggml.cpu.kernels.copies import converted, copy
 from pyggml.cpu.kernels.indices import checked_indices
 from pyggml.cpu.kernels.recurrent import convolution, delta, scan
 from pyggml.cpu.plan import Plan
+from pyggml.graph.gradients.packing import unpacked
 from pyggml.graph.ops.recurrent import NO_SLOT
 from pyggml.graph.tensor import Tensor, overlaps_itself
 from pyggml.graph.types import F32
@@ -25,9 +26,13 @@ _STEPS: dict[str, Callable[..., None]] = {
 }
 
 
+def _checked_slots(plan: Plan, states: Tensor, reads: Tensor, writes: Tensor) -> list[Tensor]:
+    return [checked_indices(plan, indices, states.ne[1], lowest=NO_SLOT) for indices in (reads, writes)]
+
+
 def _lower(plan: Plan, node: Tensor) -> None:
     *operands, states, reads, writes = node.src
-    slots = [checked_indices(plan, indices, states.ne[1], lowest=NO_SLOT) for indices in (reads, writes)]
+    slots = _checked_slots(plan, states, reads, writes)
     is_dense = states.nb[0] == 4 and not overlaps_itself(states)
     in_place = is_dense and plan.region(states) not in map(plan.region, operands)
     changed = states if in_place else converted(plan, states, F32)
@@ -36,4 +41,15 @@ def _lower(plan: Plan, node: Tensor) -> None:
         copy(plan, changed, states)
 
 
-OPS = dict.fromkeys(_STEPS, _lower)
+def _recurrence(plan: Plan, node: Tensor) -> None:
+    """The same on a copy of the states, which follows the result."""
+    *operands, states, reads, writes = node.src
+    op, shape = node.params
+    result, changed = unpacked(node, (shape, states.ne))
+    if states.nelements:
+        copy(plan, states, changed)
+    if result.nelements:
+        _STEPS[op](plan, *operands, result, changed, *_checked_slots(plan, states, reads, writes))
+
+
+OPS = {**dict.fromkeys(_STEPS, _lower), "recurrence": _recurrence}
