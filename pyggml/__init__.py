@@ -6,6 +6,7 @@ import typing as _typing
 from pyggml.errors import ContextFullError, Error, InternalError, ModelError, ShapeError, ToolCallError
 from pyggml.formats.plain_gguf import read_gguf
 from pyggml.graph import ops as _ops
+from pyggml.graph.gradients.backward import grad
 from pyggml.graph.graph import Graph
 from pyggml.graph.leaves import (
     constant,
@@ -101,6 +102,7 @@ __all__ = [
     "Type",
     "constant",
     "element_size",
+    "grad",
     "load",
     "new_tensor",
     "new_tensor_1d",

@@ -18,6 +18,7 @@ from pyggml.cpu.kernels import (
     resampling,
     rope,
     rows,
+    windows,
 )
 from pyggml.cpu.plan import Plan
 from pyggml.graph.ops.views import VIEW_OPS
@@ -37,6 +38,7 @@ _LOWERINGS: dict[str, Lowering] = {
     **attention.OPS,
     **recurrent.OPS,
     **custom.OPS,
+    **windows.OPS,
 }
 
 

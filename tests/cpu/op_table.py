@@ -107,6 +107,10 @@ def random_blocks(rng, type, shape):
 
 def stored_as(values, type):
     """The values after a conversion to the type."""
+    return rounded(values, type)  # which the test of gradients replaces, since they pass straight through
+
+
+def rounded(values, type):
     if type.is_quantized:
         return dequantize(gguf.quantize(values.astype(np.float32), gguf.GGMLQuantizationType[type.name]), type)
     return values.astype(type.dtype).astype(np.float64)
