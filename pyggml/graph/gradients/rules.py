@@ -7,12 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from pyggml.graph.gradients import copies, views
+from pyggml.graph.gradients import copies, products, views
 from pyggml.graph.tensor import Tensor
 
 Rule = Callable[[Tensor, Tensor], tuple[Tensor | None, ...]]
 
 RULES: dict[str, Rule] = {
     **copies.RULES,
+    **products.RULES,
     **views.RULES,
 }
