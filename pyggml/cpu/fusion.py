@@ -36,7 +36,7 @@ def _fused_op(outer: str, inner: Tensor, other: Tensor) -> str | None:
         return _GATED[inner.op]
     if outer == "mul" and inner.op in _NORMS and one_row:
         return inner.op
-    if outer == "add" and inner.op == "mul_mat" and (same_shape or one_row):
+    if outer == "add" and inner.op in ("mul_mat", "mul_mat_back") and (same_shape or one_row):
         return inner.op
     return None
 

@@ -18,6 +18,7 @@ from pyggml.cpu.kernels import (
     resampling,
     rope,
     rows,
+    transposed,
     windows,
 )
 from pyggml.cpu.plan import Plan
@@ -35,6 +36,7 @@ _LOWERINGS: dict[str, Lowering] = {
     **encoders.OPS,
     **ranking.OPS,
     **matmul.OPS,
+    **transposed.OPS,
     **attention.OPS,
     **recurrent.OPS,
     **custom.OPS,

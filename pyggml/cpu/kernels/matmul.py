@@ -1,7 +1,7 @@
 """mul_mat and mul_mat_id. Both are a list of batches, each a matrix of weights and the rows that it multiplies.
 
-For mul_mat the planner writes that list; for mul_mat_id a step groups the tokens by expert. A task multiplies some
-panels of one matrix by some bands of its rows. Only the innermost loops, which it calls, depend on the weights' type.
+A task multiplies some panels of one matrix by some bands of its rows. Only the innermost loops, which it calls, depend
+on the weights' type.
 """
 
 from __future__ import annotations
@@ -15,32 +15,38 @@ from pyggml.cpu.arguments import Written, arguments, at, share, unravel
 from pyggml.cpu.kernel_cache import Body, kernel
 from pyggml.cpu.kernels.activations import STRIP, STRIP_BYTES, UNIT_BYTES, rounded
 from pyggml.cpu.kernels.bands import quantized_loops
-from pyggml.cpu.kernels.copies import alias, contiguous, dense
+from pyggml.cpu.kernels.copies import contiguous, dense
 from pyggml.cpu.kernels.formats import FORMATS
 from pyggml.cpu.kernels.in_place import in_place_loop
-from pyggml.cpu.kernels.indices import checked_indices
 from pyggml.cpu.kernels.panels import PANEL, SUM_BYTES, moves, moves_of_row, packed, panel_packer
+from pyggml.cpu.kernels.routes import (
+    BATCH_END,
+    BATCH_I2,
+    BATCH_I3,
+    BATCH_START,
+    ROUTE_OUT,
+    ROUTE_X,
+    WORD,
+    as_rows,
+    by_expert,
+    fused_addend,
+    in_order,
+)
 from pyggml.cpu.kernels.tiles import TILE, activations_type, float_loops
 from pyggml.cpu.plan import Plan, table
-from pyggml.cpu.simd import Vec, call_address, clear_bytes, f32, helper, inline, load, peek, splat, store
-from pyggml.graph.tensor import Tensor, raw_tensor
-from pyggml.graph.types import F16, I64, Type, row_size
+from pyggml.cpu.simd import Vec, call_address, f32, helper, inline, load, peek, splat, store
+from pyggml.graph.tensor import Tensor
+from pyggml.graph.types import F16, Type, row_size
 
 BAND = 48  # the most tokens that meet a panel at once; their sums and their next activations stay in the L1 cache
 SPAN = 256  # the columns that are packed at a time for a single band, so that they never leave the L1 cache
 CACHED_ACTIVATIONS = 384 << 10  # bytes that a task may keep in the L2 cache, if that is at least a band
 
-WORD = 8  # the bytes of an address or an I64
-
 # Where things lie in a task's scratch: the addresses of the band's tokens, two sums each, and any panel that it packs.
 SCRATCH_SUMS = WORD * BAND
 SCRATCH_PANEL = SCRATCH_SUMS + 2 * SUM_BYTES * BAND
 
-# A product has three tables of I64. These are the offsets of the fields in a row of each.
-# A batch: the matrix's place among the weights, and the run of routes that it multiplies.
-BATCH_I2, BATCH_I3, BATCH_START, BATCH_END, BATCH_BYTES = range(0, 5 * WORD, WORD)
-# A route: a row of `x`, and the row of `out` for its result.
-ROUTE_X, ROUTE_OUT, ROUTE_BYTES = range(0, 3 * WORD, WORD)
+# Beside its batches and routes, a product has a table of spans. These are the offsets of the I64 in a row of it.
 # A span of columns: how many, the bytes before it in a row of `x` and in one of weights, and the packer's moves for it.
 SPAN_LENGTH, SPAN_IN_X, SPAN_IN_WEIGHTS, SPAN_FIRST_MOVE, SPAN_N_MOVES = range(0, 5 * WORD, WORD)
 
@@ -148,11 +154,6 @@ def _spans(type: Type, x_type: Type, length: int, size: int) -> Tensor:
     return table(np.stack([lengths, in_x, in_weights, first_moves, n_moves], axis=1))
 
 
-def _rows(tensor: Tensor) -> Tensor:
-    """A contiguous tensor as one matrix."""
-    return alias(tensor, (tensor.ne[0], tensor.ne[1] * tensor.ne[2] * tensor.ne[3], 1, 1))
-
-
 class Source(NamedTuple):
     """How a product gets its panels: the fields of `Product` with these names, and the scratch that a task needs."""
 
@@ -210,8 +211,8 @@ def _add_product(plan: Plan, node: Tensor, addend: Tensor | None, batches: Tenso
     weights, x = node.src[:2]
     type = weights.type
     k, m = weights.ne[:2]
-    x = rounded(plan, x, type) if type.is_quantized else _rows(contiguous(plan, x, activations_type(weights)))
-    out = _rows(node)
+    x = rounded(plan, x, type) if type.is_quantized else as_rows(contiguous(plan, x, activations_type(weights)))
+    out = as_rows(node)
     n_batches = batches.ne[1]
     n_routes = -(-out.ne[1] // n_batches)  # in a batch, on average
     most_routes = node.ne[2] if node.op == "mul_mat_id" else n_routes
@@ -247,83 +248,13 @@ def _add_product(plan: Plan, node: Tensor, addend: Tensor | None, batches: Tenso
     plan.add(matmul(), product, n_tasks, nanoseconds, scratch=source.scratch, weights=stream)
 
 
-def _in_order(plan: Plan, n_rows: int, matrices: tuple[int, int], n_outer: int) -> tuple[Tensor, Tensor]:
-    """The batches and routes of mul_mat. The heads that share a matrix have neighbouring rows, so they form one."""
-    index = np.arange(matrices[0] * n_outer)
-    size = n_rows // index.size
-    i2 = index % matrices[0]
-    i3 = index // matrices[0] // (n_outer // matrices[1])
-    starts = index * size
-    batches = np.stack([i2, i3, starts, starts + size], axis=1)
-    routes = np.arange(n_rows).repeat(2).reshape(n_rows, 2)
-    return table(batches), table(routes)
-
-
 def _mul_mat(plan: Plan, node: Tensor) -> None:
-    addend = None
-    if len(node.src) == 3:  # fused
-        addend = _rows(contiguous(plan, node.src[2]))
-        if addend.ne[1] == 1:
-            addend = alias(addend, addend.ne, (4, 0, 0, 0))
-    lists = plan.shared(_in_order, node.nelements // node.ne[0], node.src[0].ne[2:], node.ne[3])
-    _add_product(plan, node, addend, *lists)
-
-
-class Routing(NamedTuple):
-    ids: Tensor  # checked; [n_used, n_tokens]
-    batches: Written  # the experts that were chosen, and then empty batches
-    routes: Written
-    n_experts: int
-    rows_a_token: int  # of the activations
-
-
-@kernel
-def group_by_expert() -> Body:
-    """A counting sort."""
-
-    def run(address: int, task: int, n_tasks: int, counts: int) -> None:
-        ids, batches, routes, n_experts, rows_a_token = arguments(address, Routing)
-        n_used = ids.ne[0]
-        n_routes = routes.ne[1]
-        clear_bytes(counts, WORD * n_experts)
-        clear_bytes(at(batches), BATCH_BYTES * batches.ne[1])
-        for row in range(n_routes):
-            count = counts + WORD * peek(at(ids) + WORD * row)
-            store(count, peek(count) + 1)
-        batch = at(batches)
-        start = 0
-        for expert in range(n_experts):
-            count = counts + WORD * expert
-            end = start + peek(count)
-            store(count, start)  # from here on, the expert's next free route
-            if end > start:
-                store(batch + BATCH_I2, expert)
-                store(batch + BATCH_START, start)
-                store(batch + BATCH_END, end)
-                batch += BATCH_BYTES
-                start = end
-        for row in range(n_routes):
-            cursor = counts + WORD * peek(at(ids) + WORD * row)
-            token = row // n_used
-            store(at(routes, peek(cursor)) + ROUTE_X, token * rows_a_token + row % rows_a_token)
-            store(at(routes, peek(cursor)) + ROUTE_OUT, row)
-            store(cursor, peek(cursor) + 1)
-
-    return run
-
-
-def _by_expert(plan: Plan, ids: Tensor, n_experts: int, rows_a_token: int) -> tuple[Tensor, Tensor]:
-    n_routes = ids.nelements
-    batches = raw_tensor(I64, (BATCH_BYTES // WORD, max(1, min(n_experts, n_routes)), 1, 1), "batches")
-    routes = raw_tensor(I64, (ROUTE_BYTES // WORD, n_routes, 1, 1), "routes")
-    routing = Routing(checked_indices(plan, ids, n_experts), batches, routes, n_experts, rows_a_token)
-    plan.add(group_by_expert(), routing, 1, 10 * n_routes + n_experts, scratch=WORD * n_experts)
-    return batches, routes
+    _add_product(plan, node, fused_addend(plan, node), *in_order(plan, node))
 
 
 def _mul_mat_id(plan: Plan, node: Tensor) -> None:
     experts, x, ids = node.src
-    _add_product(plan, node, None, *plan.shared(_by_expert, ids, experts.ne[2], x.ne[1]))
+    _add_product(plan, node, None, *by_expert(plan, ids, experts.ne[2], x.ne[1]))
 
 
 OPS = {"mul_mat": _mul_mat, "mul_mat_id": _mul_mat_id}

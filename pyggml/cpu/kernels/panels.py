@@ -89,11 +89,15 @@ def _quads(rows: list[int], upcoming: Iterator[int]) -> Vec:
     return register
 
 
-def _transposed(rows: list[int], upcoming: Iterator[int]) -> list[Vec]:
-    """The four words at each of `LANES` addresses, as four vectors."""
-    a, b, c, d = (_quads(rows[start::4], upcoming) for start in range(4))
+def transposed_in_fours(a: Vec, b: Vec, c: Vec, d: Vec) -> list[Vec]:
+    """Each four lanes of the four vectors are a square, and each square is transposed."""
     pairs = zip(_interleaved(a, b, 1), _interleaved(c, d, 1), strict=True)
     return [word for first, second in pairs for word in _interleaved(first, second, 2)]
+
+
+def _transposed(rows: list[int], upcoming: Iterator[int]) -> list[Vec]:
+    """The four words at each of `LANES` addresses, as four vectors."""
+    return transposed_in_fours(*(_quads(rows[start::4], upcoming) for start in range(4)))
 
 
 def transposed(source: int, stride: int, upcoming: Iterator[int]) -> list[Vec]:

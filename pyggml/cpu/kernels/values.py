@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pyggml.cpu import simd
 from pyggml.cpu.kernels.formats import FORMATS
-from pyggml.cpu.kernels.formats.block import Block, Format
+from pyggml.cpu.kernels.formats.block import Block, Format, Group
 from pyggml.cpu.simd import Vec, as_vec, f32, i32, i64, inline, join, load, splat, store, u16
 from pyggml.graph.types import BF16, F16, F32, I32, I64, Type
 
@@ -45,12 +45,18 @@ def read(type: Type, row: int, index: int, end: int | None = None) -> Vec:
     return join([_dequantized(format, block, first + n) for n in range(WIDTH // format.group_size)])
 
 
-def _dequantized(format: Format, block: Block, group: int) -> Vec:
+def with_float_scales(format: Format, block: Block, group: int) -> Group:
+    """One of the block's groups, with any factors and minimums worked into its f32 scale and offset."""
     quants, scale, offset = format.unpack(block, group)
     if format.factor:
         scale = format.factor(block) * scale.to(f32)
     if format.minimums:
         offset = -format.minimums.factor(block) * format.minimums.of_group(block, group).to(f32)
+    return Group(quants, scale, offset)
+
+
+def _dequantized(format: Format, block: Block, group: int) -> Vec:
+    quants, scale, offset = with_float_scales(format, block, group)
     values = (quants.to(i32) - format.zero).to(f32) * scale
     return values if offset is None else values + offset
 

@@ -36,3 +36,25 @@ def mul_mat_id(experts: Tensor, b: Tensor, ids: Tensor) -> Tensor:
         problem = "experts [k, m, n_expert] need rows [k, 1 or n_used, n_tokens] and ids [n_used, n_tokens]"
         raise mismatch("mul_mat_id", problem, experts, b, ids)
     return raw_tensor(F32, (experts.ne[1], n_used, n_tokens, 1), "mul_mat_id", (experts, b, ids))
+
+
+# The ops below are those of a backward pass. Their operands are those of a product that has been checked.
+
+
+def mul_mat_back(a: Tensor, g: Tensor, *, rounded: bool = False) -> Tensor:
+    """`a` `[k, m, p, q]` and `g` `[m, n, p * i, q * j]` give F32 `[k, n, p * i, q * j]`: NumPy's `g @ a`.
+
+    It is exact in F32, unless `rounded` lets it take `g` and the columns of a block format in 8 bits.
+    """
+    return raw_tensor(F32, (a.ne[0], *g.ne[1:]), "mul_mat_back", (a, g), (rounded and a.type.is_quantized,))
+
+
+def mul_mat_id_back(experts: Tensor, g: Tensor, ids: Tensor, *, rounded: bool = False) -> Tensor:
+    """`mul_mat_back` with the chosen experts: `g` `[m, n_used, n_tokens]` gives `[k, n_used, n_tokens]`."""
+    params = (rounded and experts.type.is_quantized,)
+    return raw_tensor(F32, (experts.ne[0], *g.ne[1:]), "mul_mat_id_back", (experts, g, ids), params)
+
+
+def out_prod_id(b: Tensor, g: Tensor, ids: Tensor, n_experts: int) -> Tensor:
+    """`[k, m, n_experts]`: for each expert, the sum of the outer products of the rows of `b` and `g` that chose it."""
+    return raw_tensor(F32, (b.ne[0], g.ne[0], n_experts, 1), "out_prod_id", (b, g, ids))
