@@ -17,6 +17,7 @@ from pyggml.api import ApiError
 from pyggml.batch.rows import MAX_LINE_CHARACTERS, RESULT_START, VERSION, Result, read_row, request_of
 from pyggml.errors import Error
 from pyggml.system import atomic
+from pyggml.system.lines import numbered_lines
 
 _ARRAY_START = re.compile(r"\[\s*([{\]]|$)")
 
@@ -28,15 +29,7 @@ class Requests:
         self._path = path
 
     def __iter__(self) -> Iterator[tuple[int, str]]:
-        """A line that is too long is cut, and bad bytes spoil only their line."""
-        with self._path.open(encoding="utf-8", errors="surrogateescape") as file:
-            pieces = iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), "")
-            for number, line in enumerate(pieces, 1):
-                if len(line) > MAX_LINE_CHARACTERS and not line.endswith("\n"):
-                    _skip_to_line_end(pieces)
-                    yield number, line
-                elif text := line.strip("\ufeff \t\n"):  # files that were joined have a BOM each
-                    yield number, text
+        return numbered_lines(self._path, MAX_LINE_CHARACTERS)
 
     def check(self, name: Path) -> None:
         """Refuses a file that is not JSONL with at least one request."""
@@ -71,12 +64,6 @@ def open_requests(path: Path) -> Iterator[Requests]:
         requests = Requests(readable)
         requests.check(path)
         yield requests
-
-
-def _skip_to_line_end(pieces: Iterator[str]) -> None:
-    for piece in pieces:
-        if piece.endswith("\n"):
-            return
 
 
 def _fault_in(line: str) -> str | None:
@@ -168,7 +155,7 @@ class Results:
         file = self.path.open("ab", buffering=0)
         if not self.path.is_file():  # such as a pipe, which needs no lock
             return file
-        is_locked = _lock(file)
+        is_locked = atomic.claim(file.fileno())  # two jobs on one output would answer each row twice
         was_replaced = not os.path.samestat(os.fstat(file.fileno()), self.path.stat())  # by another job's `tidy`
         if was_replaced or not is_locked:
             file.close()
@@ -182,17 +169,3 @@ def _is_torn(line: bytes, *, is_first: bool) -> bool:
     if line.endswith(b"\n") or (is_first and not written):
         return False
     return RESULT_START.encode().startswith(written[: len(RESULT_START)])
-
-
-def _lock(file: IO[bytes]) -> bool:
-    """False if another job has it: two on one output would answer each row twice. The lock ends with the process."""
-    if sys.platform != "win32":
-        import fcntl
-
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        except OSError:  # some network file systems have no locks
-            pass
-    return True

@@ -49,6 +49,20 @@ def replacing(path: Path, *, replace: bool = True, private: bool = False) -> Ite
             _add(draft, path)
 
 
+def claim(descriptor: int) -> bool:
+    """Locks an open file or folder until it is closed or the process ends. False if another has the lock."""
+    if sys.platform != "win32":
+        import fcntl
+
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        except OSError:  # some network file systems have no locks
+            pass
+    return True
+
+
 def _add(draft: Path, path: Path) -> None:
     """Give `draft` the name `path` unless it is taken. The system checks and acts in one step."""
     try:
