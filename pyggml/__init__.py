@@ -56,6 +56,7 @@ from pyggml.text import Tokenizer
 
 if _typing.TYPE_CHECKING:
     from pyggml.runtime import LLM, Completion, Context, Encoder, Model, load
+    from pyggml.train.run import finetune
 
 __version__ = "0.1.0"
 
@@ -102,6 +103,7 @@ __all__ = [
     "Type",
     "constant",
     "element_size",
+    "finetune",
     "grad",
     "load",
     "new_tensor",
@@ -124,6 +126,8 @@ if not _typing.TYPE_CHECKING:
         """The runtime is imported on first use, so that a script with only graphs starts sooner."""
         if name in ("LLM", "Completion", "Context", "Encoder", "Model", "load"):
             return getattr(_importlib.import_module("pyggml.runtime"), name)
+        if name == "finetune":
+            return _importlib.import_module("pyggml.train.run").finetune
         if name == "nn":
             return _importlib.import_module("pyggml.nn")
         raise AttributeError(f"module 'pyggml' has no attribute {name!r}")

@@ -21,7 +21,7 @@ from typing import Annotated
 import typer
 
 import pyggml
-from pyggml.cli import batch, bench, chat, convert, embed, inspect, models, perplexity, run, serve
+from pyggml.cli import batch, bench, chat, convert, embed, finetune, inspect, models, perplexity, run, serve
 from pyggml.cli.command import as_command
 
 app = typer.Typer(
@@ -37,6 +37,7 @@ for function in (
     serve.serve,
     embed.embed,
     batch.batch,
+    finetune.finetune,
     inspect.inspect,
     convert.convert,
     bench.bench,
