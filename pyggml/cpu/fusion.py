@@ -8,32 +8,21 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from pyggml.cpu.plan import Plan, table
-from pyggml.graph.ops.copies import WRITE_OPS
-from pyggml.graph.ops.recurrent import RECURRENT_OPS
+from pyggml.graph.effects import all_overwritten_by
+from pyggml.graph.ops.elementwise import GATED
 from pyggml.graph.tensor import Tensor, raw_tensor
 from pyggml.graph.types import F32
 
 _NORMS = ("rms_norm", "norm")
 _MAX_WEIGHTS = 1 << 16
-_GATED = {"silu": "swiglu", "gelu": "geglu", "relu": "reglu", "gelu_erf": "geglu_erf", "gelu_quick": "geglu_quick"}
-
-
-def overwritten_by(node: Tensor) -> Tensor | None:
-    """The existing memory that a node changes, if any."""
-    if node.op in WRITE_OPS:
-        return node
-    if node.op in RECURRENT_OPS:
-        *_, states, _reads, _writes = node.src
-        return states
-    return None
 
 
 def _fused_op(outer: str, inner: Tensor, other: Tensor) -> str | None:
     """The op that computes `outer(inner, other)` from the sources of `inner`, followed by `other`."""
     same_shape = other.ne == inner.ne
     one_row = other.ne == (inner.ne[0], 1, 1, 1)
-    if outer == "mul" and inner.op in _GATED and same_shape:
-        return _GATED[inner.op]
+    if outer == "mul" and inner.op in GATED and same_shape:
+        return GATED[inner.op]
     if outer == "mul" and inner.op in _NORMS and one_row:
         return inner.op
     if outer == "add" and inner.op in ("mul_mat", "mul_mat_back") and (same_shape or one_row):
@@ -57,8 +46,7 @@ def fuse(plan: Plan, nodes: Sequence[Tensor], outputs: Sequence[Tensor]) -> Iter
     """The nodes to run. A fused one is a view of the later node of its pair, and takes that node's place."""
     uses = Counter([source for node in nodes for source in node.src])
     uses.update(outputs)
-    destinations = filter(None, map(overwritten_by, nodes))
-    overwritten = set(map(plan.region, destinations))
+    overwritten = {plan.region(destination) for node in nodes for destination in all_overwritten_by(node)}
     replaced: dict[Tensor, Tensor | None] = {}
     for node in nodes:
         for outer, inner, other in _pairs(node):

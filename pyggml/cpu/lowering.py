@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from pyggml.cpu.fusion import fuse, overwritten_by
+from pyggml.cpu.fusion import fuse
 from pyggml.cpu.kernels import (
     attention,
     convolution,
@@ -12,7 +12,9 @@ from pyggml.cpu.kernels import (
     custom,
     elementwise,
     encoders,
+    losses,
     matmul,
+    optimizer,
     ranking,
     recurrent,
     resampling,
@@ -22,6 +24,7 @@ from pyggml.cpu.kernels import (
     windows,
 )
 from pyggml.cpu.plan import Plan
+from pyggml.graph.effects import all_overwritten_by
 from pyggml.graph.ops.views import VIEW_OPS
 from pyggml.graph.tensor import Tensor, raw_tensor
 from pyggml.graph.types import BF16, F16, F32
@@ -35,6 +38,8 @@ _LOWERINGS: dict[str, Lowering] = {
     **copies.OPS,
     **encoders.OPS,
     **ranking.OPS,
+    **losses.OPS,
+    **optimizer.OPS,
     **matmul.OPS,
     **transposed.OPS,
     **attention.OPS,
@@ -57,7 +62,6 @@ def lower(nodes: Sequence[Tensor], outputs: Sequence[Tensor], n_threads: int) ->
             copies.copy(plan, exact, node)
         else:
             _LOWERINGS[node.op](plan, node)
-        changed = overwritten_by(node)
-        if changed:
+        for changed in all_overwritten_by(node):
             plan.wrote(changed)
     return plan

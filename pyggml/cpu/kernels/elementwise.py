@@ -11,6 +11,7 @@ from pyggml.cpu.arguments import Written, arguments, at, at_repeating, row_of, s
 from pyggml.cpu.kernel_cache import Body, kernel
 from pyggml.cpu.kernels.copies import dense, repeated
 from pyggml.cpu.kernels.indices import checked_indices
+from pyggml.cpu.kernels.slopes import BACK_FORMULAS
 from pyggml.cpu.kernels.values import WIDTH, filled, read, write
 from pyggml.cpu.plan import Plan
 from pyggml.cpu.simd import Vec, f32, fma, inline, maximum, minimum, peek, select, sigmoid
@@ -52,7 +53,10 @@ FORMULAS: dict[str, Callable[..., Vec]] = {
     "add": lambda x, y: x + y,
     "sub": lambda x, y: x - y,
     "mul": lambda x, y: x * y,
+    "weigh": lambda x, weight: select(weight.equals(0.0), 0.0, x * weight),
     "div": lambda x, y: x / y,
+    "pow": simd.power,
+    "is_zero": lambda x: select(x.equals(0.0), 1.0, 0.0),
     "scale": lambda x, factor, bias: x * factor + bias,
     "clamp": lambda x, low, high: maximum(minimum(x, high), low),
     "neg": lambda x: -x,
@@ -81,6 +85,7 @@ FORMULAS: dict[str, Callable[..., Vec]] = {
     "geglu_erf": lambda x, y: FORMULAS["gelu_erf"](x) * y,
     "geglu_quick": lambda x, y: FORMULAS["gelu_quick"](x) * y,
     "swiglu_oai": swiglu_oai,
+    **BACK_FORMULAS,
 }
 
 

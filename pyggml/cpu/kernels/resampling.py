@@ -1,6 +1,7 @@
 """One kernel resamples a dimension: a result is the weighted sum, or the largest, of a run of neighbouring values.
 
-An op only lists those runs and their weights, for each dimension that it changes.
+An op only lists those runs and their weights, for each dimension that it changes. A second kernel takes a gradient
+back along the same runs.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from pyggml.cpu.kernels.copies import alias, contiguous
 from pyggml.cpu.kernels.rows import LOWEST
 from pyggml.cpu.kernels.values import WIDTH, filled, read, write
 from pyggml.cpu.plan import Plan, table
-from pyggml.cpu.simd import Vec, f32, fma, inline, maximum, peek, select, store
+from pyggml.cpu.simd import Vec, clear_bytes, f32, fma, helper, inline, maximum, peek, select, store
 from pyggml.graph.ops import resampling as ops
 from pyggml.graph.tensor import Tensor, raw_tensor
 from pyggml.graph.types import F32
@@ -77,6 +78,57 @@ def resample(takes_largest: bool) -> Body:
                 outer += 1
 
     return run
+
+
+class Spreading(NamedTuple):
+    g: Tensor  # [inner, n_results, outer]
+    x: Tensor  # [inner, n, outer]; only the largest of a run needs it
+    bounds: Tensor
+    weights: Tensor
+    out: Written  # [inner, n, outer]
+    takes_largest: int
+
+
+@kernel
+def resample_back() -> Body:
+    """Runs overlap, so a task has all the results of its part of the outer dimension."""
+
+    def run(address: int, task: int, n_tasks: int, scratch: int) -> None:
+        g, x, bounds, weights, out, takes_largest = arguments(address, Spreading)
+        step = 4 if weights.ne[0] > 1 else 0
+        first, last = share(out.ne[2], task, n_tasks)
+        for outer in range(first, last):
+            clear_bytes(at(out, 0, outer), out.nb[2])
+            for index in range(g.ne[1]):
+                start = peek(at(bounds, index))
+                end = peek(at(bounds, index) + 8)
+                for i in range(g.ne[0] if start < end else 0):
+                    gradient = peek(at(g, index, outer) + 4 * i, f32)
+                    if takes_largest:
+                        winner = _first_largest(at(x, 0, outer) + 4 * i, x.nb[1], start, end)
+                        _add_to(at(out, winner, outer) + 4 * i, gradient)
+                    else:
+                        for j in range(start, end):
+                            weight = peek(at(weights, index) + (j - start) * step, f32)
+                            _add_to(at(out, j, outer) + 4 * i, gradient * weight)
+
+    return run
+
+
+@helper
+def _first_largest(values: int, stride: int, start: int, end: int) -> int:
+    """As in PyTorch, the first of equals takes the whole gradient, and a NaN beats any number."""
+    winner = start
+    for j in range(start + 1, end):
+        value = peek(values + j * stride, f32)
+        if value > peek(values + winner * stride, f32) or value != value:
+            winner = j
+    return winner
+
+
+@inline
+def _add_to(address: int, value: Vec) -> None:
+    store(address, peek(address, f32) + value)
 
 
 def _picking(dim: int, places: NDArray[Any]) -> Runs:
@@ -156,20 +208,66 @@ _RUNS: dict[str, Callable[[Tensor], Iterator[Runs]]] = {
 }
 
 
+def _passes(node: Tensor) -> list[Runs]:
+    return list(_RUNS[node.op](node)) or [_picking(3, np.arange(node.ne[3]))]
+
+
+def _takes_largest(node: Tensor) -> bool:
+    return node.op.startswith("pool") and node.params[0]
+
+
+def _around(tensor: Tensor, dim: int) -> Tensor:
+    """A contiguous tensor as `[inner, ne[dim], outer]`."""
+    return alias(tensor, (math.prod(tensor.ne[:dim]), tensor.ne[dim], math.prod(tensor.ne[dim + 1 :]), 1))
+
+
+def _result_of(x: Tensor, runs: Runs) -> Tensor:
+    ne0, ne1, ne2, ne3 = (len(runs.starts) if dim == runs.dim else n for dim, n in enumerate(x.ne))
+    return raw_tensor(F32, (ne0, ne1, ne2, ne3), "resample")
+
+
+def _tables(runs: Runs) -> tuple[Tensor, Tensor]:
+    bounds = np.stack([runs.starts, runs.ends], axis=1)
+    return table(bounds.astype(np.int64)), table(runs.weights.astype(np.float32))
+
+
+def _resample(plan: Plan, x: Tensor, runs: Runs, out: Tensor, takes_largest: bool) -> None:
+    step = Resampling(_around(x, runs.dim), *_tables(runs), _around(out, runs.dim))
+    inner, n_results, outer, _ = step.out.ne
+    nanoseconds = outer * (runs.ends - runs.starts + 1).sum() * (1 + inner / 8)
+    plan.add_split(resample(takes_largest), step, n_results * outer, nanoseconds)
+
+
 def _lower(plan: Plan, node: Tensor) -> None:
     x = contiguous(plan, node.src[0])
-    passes = list(_RUNS[node.op](node)) or [_picking(3, np.arange(node.ne[3]))]
-    code = resample(node.op.startswith("pool") and node.params[0])
+    passes = _passes(node)
     for runs in passes:
-        dim, starts, ends, weights = runs
-        inner = math.prod(x.ne[:dim])
-        outer = math.prod(x.ne[dim + 1 :])
-        ne0, ne1, ne2, ne3 = (len(starts) if i == dim else n for i, n in enumerate(x.ne))
-        out = node if runs is passes[-1] else raw_tensor(F32, (ne0, ne1, ne2, ne3), node.op)
-        tables = table(np.stack([starts, ends], axis=1).astype(np.int64)), table(weights.astype(np.float32))
-        step = Resampling(alias(x, (inner, x.ne[dim], outer, 1)), *tables, alias(out, (inner, len(starts), outer, 1)))
-        plan.add_split(code, step, len(starts) * outer, outer * (ends - starts + 1).sum() * (1 + inner / 8))
+        out = node if runs is passes[-1] else _result_of(x, runs)
+        _resample(plan, x, runs, out, _takes_largest(node))
         x = out
 
 
-OPS = dict.fromkeys(_RUNS, _lower)
+def _lower_back(plan: Plan, node: Tensor) -> None:
+    x, g = node.src
+    forward = raw_tensor(F32, g.ne, node.op.removesuffix("_back"), (x,), node.params)
+    passes = _passes(forward)
+    takes_largest = _takes_largest(forward)
+    operands = [contiguous(plan, x) if takes_largest else x]  # of each pass; a weighted sum needs only their shapes
+    for runs in passes[:-1]:
+        operands.append(_result_of(operands[-1], runs))
+        if takes_largest:
+            _resample(plan, operands[-2], runs, operands[-1], takes_largest)
+    g = contiguous(plan, g)
+    for runs, operand in reversed(list(zip(passes, operands, strict=True))):
+        out = node if runs is passes[0] else raw_tensor(F32, operand.ne, node.op)
+        values = _around(operand if takes_largest else g, runs.dim)
+        step = Spreading(_around(g, runs.dim), values, *_tables(runs), _around(out, runs.dim), takes_largest)
+        inner, _, outer, _ = step.out.ne
+        plan.add_split(resample_back(), step, outer, inner * outer * (runs.ends - runs.starts + 1).sum())
+        g = out
+
+
+OPS = {
+    **dict.fromkeys(_RUNS, _lower),
+    **dict.fromkeys(("pool_1d_back", "pool_2d_back", "interpolate_back", "pad_reflect_1d_back"), _lower_back),
+}

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pyggml.cpu import simd
 from pyggml.cpu.arguments import Written, arguments, at, row_of, share, share_rows
@@ -15,7 +13,8 @@ from pyggml.cpu.kernels.copies import dense
 from pyggml.cpu.kernels.values import WIDTH, read, write
 from pyggml.cpu.plan import Plan, table
 from pyggml.cpu.simd import Vec, f32, f64, fma, i32, inline, peek, store
-from pyggml.graph.ops.attention import ROPE_TYPE_IMROPE, ROPE_TYPE_NORMAL, ROPE_TYPE_VISION, Rotation
+from pyggml.graph.ops.angles import speeds_of
+from pyggml.graph.ops.attention import ROPE_TYPE_NORMAL, Rotation
 from pyggml.graph.tensor import Tensor, raw_tensor
 from pyggml.graph.types import F32, I32, I64
 
@@ -61,44 +60,15 @@ def rope_factors() -> Body:
     return run
 
 
-def _sections(rotation: Rotation) -> tuple[NDArray[Any], NDArray[Any]]:
-    """For each pair, which of a token's positions turns it, and its place in the series of frequencies."""
-    pairs = np.arange(rotation.n_pairs)
-    sections = np.array(rotation.sections or (rotation.n_pairs,))
-    places = pairs % sections.sum()
-    ends = sections.cumsum()
-    if rotation.mode == ROPE_TYPE_IMROPE:
-        return np.where(places < 3 * sections[places % 3], places % 3, 3), pairs
-    kinds = ends.searchsorted(places, "right")
-    if rotation.mode == ROPE_TYPE_VISION:
-        starts = ends - sections
-        return kinds, places - starts[kinds]
-    return kinds, pairs
-
-
 def _factors(plan: Plan, rotation: Rotation, positions: Tensor, divisors: Tensor | None = None) -> Tensor:
-    n_dims, sections, mode, n_ctx_orig, base, freq_scale, ext_factor, magnitude, beta_fast, beta_slow, truncate = (
-        rotation
-    )
     n_pairs = rotation.n_pairs
-    positions_a_token = len(sections) or 1
+    positions_a_token = len(rotation.sections) or 1
     n_tokens = positions.ne[0] // positions_a_token
-    kinds, powers = _sections(rotation)
-    unscaled = np.zeros(n_pairs)
-    if ext_factor:  # YaRN: pairs that turn `beta_fast` times in the original context keep their speed; a ramp follows
-        fast, slow = (n_dims * math.log(n_ctx_orig / (b * 2 * math.pi), base) / 2 for b in (beta_fast, beta_slow))
-        if truncate:
-            fast = math.floor(fast)
-            slow = math.ceil(slow)
-        low = max(0, fast)
-        high = min(n_dims - 1, slow)
-        unscaled += ext_factor * (1 - np.clip((np.arange(n_pairs) - low) / max(0.001, high - low), 0, 1))
-        magnitude *= 1 + 0.1 * math.log(1 / freq_scale)
-    frequencies = base ** (-2.0 * powers / n_dims) * (freq_scale * (1 - unscaled) + unscaled)
+    kinds, frequencies, magnitude = speeds_of(rotation)
     divisors = dense(plan, divisors) if divisors else table(np.ones(n_pairs, np.float32))
     out = raw_tensor(F32, (2 * n_pairs, 2, n_tokens, 1), "rope")
     tables = table(kinds.astype(np.int64) * n_tokens), table(frequencies.view(I64.dtype)), divisors
-    angles = Angles(dense(plan, positions, I32), *tables, out, magnitude, mode != ROPE_TYPE_NORMAL)
+    angles = Angles(dense(plan, positions, I32), *tables, out, magnitude, rotation.mode != ROPE_TYPE_NORMAL)
     plan.add_split(rope_factors(), angles, n_tokens, out.nelements * 6)
     return out
 

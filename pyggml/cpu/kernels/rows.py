@@ -13,7 +13,7 @@ from pyggml.cpu.kernels.copies import alias, contiguous, dense, zeros
 from pyggml.cpu.kernels.values import WIDTH, filled, inside, read, write
 from pyggml.cpu.plan import Plan, table
 from pyggml.cpu.simd import Vec, exp, f32, f64, fma, helper, inline, largest, maximum, peek, select, sqrt, store, total
-from pyggml.graph.ops.attention import Scoring
+from pyggml.graph.ops.attention import Scoring, alibi_slopes
 from pyggml.graph.tensor import Tensor
 from pyggml.graph.types import F32
 
@@ -139,6 +139,56 @@ def _norm(plan: Plan, node: Tensor) -> None:
     _add(plan, norm(node.op, len(node.src) == 2), Norm(x, weight, node, *node.params), x, 0.2)
 
 
+class NormBack(NamedTuple):
+    g: Tensor
+    x: Tensor
+    out: Written
+    eps: float
+
+
+@kernel
+def norm_back(op: str) -> Body:
+    """What is left of the gradient without its part along the row, and for `norm` without its mean, over the size."""
+    centred = op == "norm_back"
+    by_length = op == "l2_norm_back"
+
+    def run(address: int, task: int, n_tasks: int, scratch: int) -> None:
+        g, x, out, eps = arguments(address, NormBack)
+        length = x.ne[0]
+        first, last = share_rows(x, task, n_tasks)
+        for row in range(first, last):
+            i1, i2, i3 = row_of(x, row)
+            values = at(x, i1, i2, i3)
+            gradients = at(g, i1, i2, i3)
+            mean = row_sum(values, length) / length if centred else 0.0
+            mean_gradient = row_sum(gradients, length) / length if centred else 0.0
+            squares = filled(0.0)
+            products = filled(0.0)
+            for i in range(0, length, WIDTH):
+                deviation = read(F32, values, i, length)
+                if centred:
+                    deviation = select(inside(i, length), deviation - mean, 0.0)
+                squares = fma(deviation, deviation, squares)
+                products = fma(deviation, read(F32, gradients, i, length), products)
+            if by_length:
+                size = maximum(sqrt(total(squares)), eps)
+                along = select(sqrt(total(squares)) < eps, 0.0, total(products) / size)  # eps is a constant divisor
+            else:
+                size = sqrt(total(squares) / length + eps)
+                along = total(products) / size / length
+            for i in range(0, length, WIDTH):
+                normalized = (read(F32, values, i, length) - mean) * (1.0 / size)
+                rest = read(F32, gradients, i, length) - mean_gradient - normalized * along
+                write(F32, at(out, i1, i2, i3), i, rest * (1.0 / size), length)
+
+    return run
+
+
+def _norm_back(plan: Plan, node: Tensor) -> None:
+    g, x = (dense(plan, source) for source in node.src)
+    _add(plan, norm_back(node.op), NormBack(g, x, node, *node.params), x, 0.3)
+
+
 class Bias(NamedTuple):
     """What is added to the scores, and what competes with them."""
 
@@ -148,11 +198,7 @@ class Bias(NamedTuple):
 
 
 def _slopes(plan: Plan, n_head: int, max_bias: float) -> Tensor:
-    """ALiBi: a geometric series over a power of two of heads, and steps in between for the heads after those."""
-    whole = 1 << n_head.bit_length() >> 1
-    heads = np.arange(n_head)
-    exponents = np.where(heads < whole, heads + 1, heads - whole + 0.5)
-    return table(np.exp2(-max(max_bias, 0.0) * exponents / whole).astype(np.float32))
+    return table(alibi_slopes(n_head, max_bias))
 
 
 def _no_sinks(plan: Plan, n_head: int) -> Tensor:
@@ -256,6 +302,7 @@ def _diag_mask_inf(plan: Plan, node: Tensor) -> None:
 OPS = {
     **dict.fromkeys(("sum", "sum_rows", "mean"), _sum),
     **dict.fromkeys(("norm", "rms_norm", "l2_norm"), _norm),
+    **dict.fromkeys(("norm_back", "rms_norm_back", "l2_norm_back"), _norm_back),
     "mix_rows": _mix_rows,
     "soft_max": _soft_max,
     "diag_mask_inf": _diag_mask_inf,

@@ -30,9 +30,8 @@ def _concat(node: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
     return _box(g, first.ne, (0, 0, 0, 0)), _box(g, second.ne, start)
 
 
-def _repeat(node: Tensor, g: Tensor) -> tuple[Tensor]:
-    """Sums the copies, a dimension at a time."""
-    ne = node.src[0].ne
+def summed_to(g: Tensor, ne: Four) -> Tensor:
+    """The gradient of a tensor of `[*ne]` that was tiled to the shape of `g`. It sums a dimension at a time."""
     for dim in range(4):
         if g.ne[dim] != ne[dim]:
             run = math.prod(ne[: dim + 1])
@@ -43,7 +42,7 @@ def _repeat(node: Tensor, g: Tensor) -> tuple[Tensor]:
             else:
                 g = view_back((run, copies.ne[2], 1, 1), [copies], [Window(copies.ne, (1, 0, run, 0))])
             g = g.reshape(*ne[: dim + 1], *outer)
-    return (g,)
+    return g
 
 
 RULES = {
@@ -51,7 +50,7 @@ RULES = {
     "cont": _unchanged,
     "gradient": _unchanged,
     "concat": _concat,
-    "repeat": _repeat,
+    "repeat": lambda node, g: (summed_to(g, node.src[0].ne),),
     "pad": lambda node, g: (_box(g, node.src[0].ne, node.params),),
     "get_rows": lambda node, g: (get_rows_back(g, node.src[1], node.src[0].ne), None),
     "get_rows_back": lambda node, g: (ops.get_rows(g, node.src[1]), None),

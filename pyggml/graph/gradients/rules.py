@@ -9,16 +9,33 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from pyggml.graph.gradients import attention, copies, custom, operators, products, recurrent, views, writes
+from pyggml.graph.gradients import (
+    attention,
+    convolution,
+    copies,
+    custom,
+    elementwise,
+    operators,
+    products,
+    recurrent,
+    rope,
+    rows,
+    views,
+    writes,
+)
 from pyggml.graph.tensor import Tensor
 
 Rule = Callable[[Tensor, Tensor], tuple[Tensor | None, ...]]
 
 RULES: dict[str, Rule] = {
     **attention.RULES,
+    **convolution.RULES,
     **copies.RULES,
+    **elementwise.RULES,
     **recurrent.RULES,
     **products.RULES,
+    **rope.RULES,
+    **rows.RULES,
     **views.RULES,
     **writes.RULES,
     **operators.RULES,

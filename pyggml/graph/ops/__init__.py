@@ -126,6 +126,7 @@ from pyggml.graph.ops.rows import (
     sum_rows,
     top_k,
 )
+from pyggml.graph.ops.training import cross_entropy_loss, opt_step_adamw
 from pyggml.graph.ops.views import (
     permute,
     reshape,
@@ -185,6 +186,7 @@ __all__ = [
     "conv_transpose_2d_p0",
     "cos",
     "cpy",
+    "cross_entropy_loss",
     "custom_4d",
     "delta_rule",
     "diag_mask_inf",
@@ -224,6 +226,7 @@ __all__ = [
     "mul_mat_id",
     "neg",
     "norm",
+    "opt_step_adamw",
     "pad",
     "pad_ext",
     "pad_reflect_1d",

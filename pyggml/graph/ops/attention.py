@@ -7,10 +7,13 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pyggml.graph.graph import is_in_a_graph
+import numpy as np
+from numpy.typing import NDArray
+
+from pyggml.graph import graph
 from pyggml.graph.ops.matmul import mul_mat
 from pyggml.graph.order import depth_first
-from pyggml.graph.tensor import Tensor, check_types, mismatch, raw_tensor, repeats
+from pyggml.graph.tensor import Tensor, check_types, mismatch, number, raw_tensor, repeats
 from pyggml.graph.types import F16, F32, FLOATS, I32, REALS
 
 ROPE_TYPE_NORMAL = 0
@@ -34,6 +37,7 @@ class Rotation(NamedTuple):
     beta_fast: float
     beta_slow: float
     truncate: bool
+    direction: int  # -1 turns backwards, as a gradient does
 
     @property
     def n_pairs(self) -> int:
@@ -135,7 +139,8 @@ def _rope(
     check_types("rope", FLOATS, a)
     check_types("rope", (I32,), b)
     n_dims = a.ne[0] if n_dims is None else operator.index(n_dims)
-    r = Rotation._make((n_dims, sections, int(mode), operator.index(n_ctx_orig), *map(float, scaling), bool(truncate)))
+    n_ctx_orig = operator.index(n_ctx_orig)
+    r = Rotation._make((n_dims, sections, int(mode), n_ctx_orig, *map(number, scaling), bool(truncate), 1))
     positions_a_token = len(sections) or 1
     if b.ne != (a.ne[2] * positions_a_token, 1, 1, 1):
         wanted = "4 * n_tokens" if sections else "n_tokens"
@@ -173,6 +178,14 @@ def _mask(op: str, mask: Tensor | None, n_kv: int, queries: Tensor, max_bias: fl
     return (mask,)
 
 
+def alibi_slopes(n_head: int, max_bias: float) -> NDArray[np.float32]:
+    """A geometric series over a power of two of heads, and steps in between for the heads after those."""
+    whole = 1 << n_head.bit_length() >> 1
+    heads = np.arange(n_head)
+    exponents = np.where(heads < whole, heads + 1, heads - whole + 0.5)
+    return np.asarray(np.exp2(-max(max_bias, 0.0) * exponents / whole), np.float32)
+
+
 def soft_max(a: Tensor) -> Tensor:
     """The softmax of each row; same shape."""
     return soft_max_ext(a)
@@ -186,7 +199,7 @@ def soft_max_ext(a: Tensor, mask: Tensor | None = None, scale: float = 1.0, max_
     """
     check_types("soft_max", FLOATS, a)
     masks = _mask("soft_max", mask, a.ne[0], a, max_bias)
-    return raw_tensor(a.type, a.ne, "soft_max", (a, *masks), Scoring(bool(masks), float(scale), float(max_bias)))
+    return raw_tensor(a.type, a.ne, "soft_max", (a, *masks), Scoring(bool(masks), number(scale), number(max_bias)))
 
 
 def weighted_sums(columns: Tensor, weights: Tensor) -> Tensor:
@@ -225,7 +238,7 @@ def flash_attn_ext(
         raise mismatch(op, f"{problem}, where n_head_kv divides n_head", q, k, v)
     masks = _mask(op, mask, k.ne[1], q, max_bias)
     scale = q.ne[0] ** -0.5 if scale is None else scale
-    scoring = Scoring(bool(masks), float(scale), float(max_bias), float(logit_softcap), bool(rounded))
+    scoring = Scoring(bool(masks), number(scale), number(max_bias), number(logit_softcap), bool(rounded))
     return raw_tensor(F32, (v.ne[0], q.ne[2], q.ne[1], q.ne[3]), op, (q, k, v, *masks), scoring)
 
 
@@ -250,7 +263,7 @@ def _add_sinks(op: str, a: Tensor, sinks: Tensor, n_operands: int) -> Tensor:
         raise mismatch(name, f"the first operand must be the result of {op}, without sinks so far", a)
     if sinks.ne != (a.src[0].ne[2], 1, 1, 1) or a in depth_first([sinks], set()):
         raise mismatch(name, "there must be one sink for each head, not computed from the result", a.src[0], sinks)
-    if is_in_a_graph(a):
+    if graph.is_in_a_graph(a):
         raise mismatch(name, "this changes the node, so call it before the node joins a graph", a)
     object.__setattr__(a, "src", (*a.src, sinks))
     return a

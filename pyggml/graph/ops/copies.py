@@ -8,10 +8,10 @@ import operator
 import numpy as np
 
 from pyggml.errors import ShapeError
-from pyggml.graph.tensor import Four, Tensor, check_types, check_writable, mismatch, raw_tensor, repeats, sizes
+from pyggml.graph.tensor import Four, Tensor, check_types, check_writable, mismatch, number, raw_tensor, repeats, sizes
 from pyggml.graph.types import ENCODABLE, F32, FLOATS, INTEGERS, TYPES, WRITABLE, Type, as_type
 
-WRITE_OPS = frozenset({"cpy", "set_rows"})  # their result is a view of the tensor that they write into
+WRITE_OPS = frozenset({"cpy", "set_rows", "opt_step_adamw"})  # their result is a view of the tensor that they write to
 
 _NUMBERS = FLOATS + INTEGERS
 
@@ -157,8 +157,9 @@ def _padded(op: str, a: Tensor, before: Four, after: Four) -> Tensor:
 
 def arange(start: float, stop: float, step: float = 1.0) -> Tensor:
     """`start`, `start + step` and so on, short of `stop`: F32 `[ceil((stop - start) / step)]`."""
+    start, stop, step = map(number, (start, stop, step))
     with np.errstate(all="ignore"):  # counted in F32, or the last step could fall on the other side than in ggml
         count = (np.float32(stop) - np.float32(start)) / np.float32(step)
     if not 0 <= count < math.inf:
         raise ShapeError(f"arange: steps of {step} never lead from {start} to {stop}")
-    return raw_tensor(F32, sizes("arange", F32, (math.ceil(count),)), "arange", (), (float(start), float(step)))
+    return raw_tensor(F32, sizes("arange", F32, (math.ceil(count),)), "arange", (), (start, step))

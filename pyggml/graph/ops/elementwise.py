@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from pyggml.graph.ops.copies import cpy
-from pyggml.graph.tensor import Tensor, check_types, mismatch, raw_tensor, repeats
+from pyggml.graph.tensor import Tensor, check_types, mismatch, number, raw_tensor, repeats
 from pyggml.graph.types import FLOATS, I32
+
+# Each activation's op for `activation(a) * b`.
+GATED = {"silu": "swiglu", "gelu": "geglu", "relu": "reglu", "gelu_erf": "geglu_erf", "gelu_quick": "geglu_quick"}
 
 
 def _unary(op: str, a: Tensor, *params: float) -> Tensor:
     check_types(op, FLOATS, a)
-    return raw_tensor(a.type, a.ne, op, (a,), tuple(map(float, params)))
+    return raw_tensor(a.type, a.ne, op, (a,), tuple(map(number, params)))
 
 
 def _binary(op: str, a: Tensor, b: Tensor) -> Tensor:
@@ -23,7 +26,7 @@ def _gated(op: str, a: Tensor, b: Tensor, *params: float) -> Tensor:
     check_types(op, FLOATS, a, b)
     if a.ne != b.ne:
         raise mismatch(op, "the gate and the values must have one shape", a, b)
-    return raw_tensor(a.type, a.ne, op, (a, b), tuple(map(float, params)))
+    return raw_tensor(a.type, a.ne, op, (a, b), tuple(map(number, params)))
 
 
 def _halves(op: str, a: Tensor) -> tuple[Tensor, Tensor]:
@@ -64,6 +67,11 @@ def sub(a: Tensor, b: Tensor) -> Tensor:
 def mul(a: Tensor, b: Tensor) -> Tensor:
     """`a * b`, with `b` repeated to the shape of `a`."""
     return _binary("mul", a, b)
+
+
+def weigh(a: Tensor, weights: Tensor) -> Tensor:
+    """`mul`, except that a weight of 0 hides even NaN and infinity."""
+    return _binary("weigh", a, weights)
 
 
 def div(a: Tensor, b: Tensor) -> Tensor:

@@ -1,0 +1,116 @@
+"""Writes into existing memory, and where gradients run among them.
+
+A gradient reads the values that its loss reads, so it must run before anything overwrites them. In
+`Graph(cpy(w - dw, w), cpy(b - db, b), loss)`, `db` and `loss` therefore run with `dw`, before `w` changes.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pyggml.errors import Error
+from pyggml.graph.ops.copies import WRITE_OPS
+from pyggml.graph.ops.recurrent import RECURRENT_OPS
+from pyggml.graph.ops.views import VIEW_OPS
+from pyggml.graph.order import depth_first
+from pyggml.graph.tensor import Tensor, describe
+
+
+class Origin(NamedTuple):
+    """The parameters of a "gradient" node, which is a result of `grad`."""
+
+    loss: Tensor
+    writes: frozenset[Tensor]  # those behind the loss
+    variable: Tensor
+
+
+def overwritten_by(node: Tensor) -> tuple[Tensor, ...]:
+    """The existing memory that a node changes."""
+    if node.op == "opt_step_adamw":
+        parameter, _gradient, means, squares, _settings = node.src
+        return parameter, means, squares
+    if node.op in WRITE_OPS:
+        return (node,)
+    if node.op in RECURRENT_OPS:
+        *_, states, _reads, _writes = node.src
+        return (states,)
+    return ()
+
+
+def all_overwritten_by(node: Tensor) -> tuple[Tensor, ...]:
+    """As `overwritten_by`, with the moments that an optimizer's step changes beside its parameter."""
+    if node.op == "opt_step_adamw":
+        parameter, _gradient, means, squares, _settings = node.src
+        return parameter, means, squares
+    destination = overwritten_by(node)
+    return (destination,) if destination else ()
+
+
+def arranged(nodes: Sequence[Tensor]) -> list[Tensor]:
+    """The nodes, with each loss's gradients moved up to the first of them, of the loss, or of the writes behind it."""
+    gradients: dict[Tensor, list[Tensor]] = defaultdict(list)  # by loss
+    for node in nodes:
+        if node.op == "gradient":
+            gradients[Origin(*node.params).loss].append(node)
+    if not gradients or not any(map(overwritten_by, nodes)):
+        return list(nodes)
+
+    due_at: dict[Tensor, list[Tensor]] = defaultdict(list)  # the losses whose gradients run before a node
+    for loss, group in gradients.items():
+        for node in (loss, *group, *Origin(*group[0].params).writes):
+            due_at[node].append(loss)
+    present = set(nodes)
+    waiting = dict(gradients)
+    placed: dict[Tensor, None] = {}
+    pending = list(reversed(nodes))
+    while pending:
+        node = pending[-1]
+        due = next((loss for loss in due_at.get(node, ()) if loss in waiting), None)
+        if due is None:
+            placed[pending.pop()] = None
+            continue
+        with_loss = [due] if due in present and not overwritten_by(node) else []
+        pending += reversed(depth_first([*waiting.pop(due), *with_loss], set(placed)))
+
+    order = list(placed)
+    for group in gradients.values():
+        _check_other_writes(order, group)
+    return order
+
+
+def _check_other_writes(order: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+    """`grad` knew only of the writes behind the loss. Others must not change what the gradients should be."""
+    origins = [Origin(*gradient.params) for gradient in gradients]
+    loss, own_writes, _ = origins[0]
+    ours = set(depth_first([loss, *gradients], set()))
+    varying = {origin.variable for origin in origins}
+    variables = {_memory(variable) for variable in varying}
+    used: set[Tensor] = set()
+    spoilt: dict[Tensor, Tensor] = {}  # memory, and the write after which our nodes must not read it
+    for node in order:
+        is_view = node.op in VIEW_OPS
+        if node in ours and node.src and not is_view:
+            for memory in map(_memory, (node, *node.src)):
+                if memory in spoilt:
+                    raise Error(_spoilt_message(loss, spoilt[memory], memory))
+                used.add(memory)
+        is_varying = node.op != "gradient" and any(s in varying or _memory(s) in varying for s in node.src)
+        if is_varying:
+            varying.add(node)
+        for memory in map(_memory, () if node in own_writes else overwritten_by(node)):
+            is_hidden_path = is_varying and memory not in variables
+            if memory in used or is_hidden_path:
+                spoilt[memory] = node
+
+
+def _memory(tensor: Tensor) -> Tensor:
+    return tensor.base or tensor
+
+
+def _spoilt_message(loss: Tensor, write: Tensor, memory: Tensor) -> str:
+    return (
+        f"the gradient of {describe(loss)} would be wrong: this graph's {write.op} changes {describe(memory)}, which "
+        "the loss reads, and grad does not see that write; compute the loss from its result, or run it in another graph"
+    )
