@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from pyggml.cpu.plan import Plan, table
-from pyggml.graph.effects import all_overwritten_by
+from pyggml.graph.effects import overwritten_by
 from pyggml.graph.ops.elementwise import GATED
 from pyggml.graph.tensor import Tensor, raw_tensor
 from pyggml.graph.types import F32
@@ -46,7 +46,7 @@ def fuse(plan: Plan, nodes: Sequence[Tensor], outputs: Sequence[Tensor]) -> Iter
     """The nodes to run. A fused one is a view of the later node of its pair, and takes that node's place."""
     uses = Counter([source for node in nodes for source in node.src])
     uses.update(outputs)
-    overwritten = {plan.region(destination) for node in nodes for destination in all_overwritten_by(node)}
+    overwritten = {plan.region(destination) for node in nodes for destination in overwritten_by(node)}
     replaced: dict[Tensor, Tensor | None] = {}
     for node in nodes:
         for outer, inner, other in _pairs(node):

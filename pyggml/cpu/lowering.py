@@ -24,7 +24,7 @@ from pyggml.cpu.kernels import (
     windows,
 )
 from pyggml.cpu.plan import Plan
-from pyggml.graph.effects import all_overwritten_by
+from pyggml.graph.effects import overwritten_by
 from pyggml.graph.ops.views import VIEW_OPS
 from pyggml.graph.tensor import Tensor, raw_tensor
 from pyggml.graph.types import BF16, F16, F32
@@ -62,6 +62,6 @@ def lower(nodes: Sequence[Tensor], outputs: Sequence[Tensor], n_threads: int) ->
             copies.copy(plan, exact, node)
         else:
             _LOWERINGS[node.op](plan, node)
-        for changed in all_overwritten_by(node):
+        for changed in overwritten_by(node):
             plan.wrote(changed)
     return plan

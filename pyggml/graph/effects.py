@@ -39,15 +39,6 @@ def overwritten_by(node: Tensor) -> tuple[Tensor, ...]:
     return ()
 
 
-def all_overwritten_by(node: Tensor) -> tuple[Tensor, ...]:
-    """As `overwritten_by`, with the moments that an optimizer's step changes beside its parameter."""
-    if node.op == "opt_step_adamw":
-        parameter, _gradient, means, squares, _settings = node.src
-        return parameter, means, squares
-    destination = overwritten_by(node)
-    return (destination,) if destination else ()
-
-
 def arranged(nodes: Sequence[Tensor]) -> list[Tensor]:
     """The nodes, with each loss's gradients moved up to the first of them, of the loss, or of the writes behind it."""
     gradients: dict[Tensor, list[Tensor]] = defaultdict(list)  # by loss

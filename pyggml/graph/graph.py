@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyggml.errors import Error
-from pyggml.graph import printing
+from pyggml.graph import effects, printing
 from pyggml.graph.order import depth_first
 from pyggml.graph.profile import Profile
 from pyggml.graph.storage import Arena, Bytes, Storage
@@ -105,6 +105,7 @@ class Graph:
             if check_nan:
                 from pyggml.cpu.watch import checking
 
+                self.nodes[:] = effects.arranged(self.nodes)
                 self._last_run = checking(self.nodes, self.outputs, self._arena, _thread_count(n_threads))
             else:
                 self._last_run = self._planned(n_threads)
@@ -141,6 +142,7 @@ class Graph:
     def _planned(self, n_threads: int | None) -> Program:
         n_threads = _thread_count(n_threads)
         if self._program is None or self._program.plan.n_threads != n_threads:
+            self.nodes[:] = effects.arranged(self.nodes)
             self._program = _compiler()(self.nodes, self.outputs, self._arena, n_threads, self._chain)
         return self._program
 

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from pyggml.errors import ShapeError
 from pyggml.graph.storage import Bytes, Storage
-from pyggml.graph.types import BF16, F32, Type
+from pyggml.graph.types import BF16, Type
 
 Four = tuple[int, int, int, int]
 
@@ -143,6 +143,12 @@ class Tensor(_Fields):
             raise ValueError("a tensor's values always come as a new array")
         return np.asarray(self.numpy(), dtype)
 
+    def __float__(self) -> float:
+        """Evaluates a tensor of one element."""
+        if self.nelements != 1:
+            raise TypeError(f"float() takes a tensor of one element, not {describe(self)}; index it, or use numpy()")
+        return float(self.numpy().item())
+
     def __repr__(self) -> str:
         return printing.tensor_text(self)
 
@@ -196,24 +202,36 @@ class Tensor(_Fields):
     def __add__(self, other: Tensor | ArrayLike) -> Tensor:
         if isinstance(other, numbers.Real):
             return ops.scale_bias(self, 1.0, float(other))
-        return ops.add(*_operands(self, other))
+        return ops.add(*operators.operands(self, other))
 
     def __sub__(self, other: Tensor | ArrayLike) -> Tensor:
-        return ops.sub(*_operands(self, other))
+        return ops.sub(*operators.operands(self, other))
 
     def __mul__(self, other: Tensor | ArrayLike) -> Tensor:
         if isinstance(other, numbers.Real):
             return ops.scale(self, float(other))
-        return ops.mul(*_operands(self, other))
+        return ops.mul(*operators.operands(self, other))
 
     def __truediv__(self, other: Tensor | ArrayLike) -> Tensor:
-        return ops.div(*_operands(self, other))
+        return ops.div(*operators.operands(self, other))
 
     def __rsub__(self, other: ArrayLike) -> Tensor:
-        return ops.sub(*_operands(other, self))
+        return ops.sub(*operators.operands(other, self))
 
     def __rtruediv__(self, other: ArrayLike) -> Tensor:
-        return ops.div(*_operands(other, self))
+        return ops.div(*operators.operands(other, self))
+
+    def __pow__(self, other: Tensor | ArrayLike) -> Tensor:
+        return operators.power(self, other)
+
+    def __rpow__(self, other: ArrayLike) -> Tensor:
+        return operators.power(other, self)
+
+    def __matmul__(self, other: Tensor | ArrayLike) -> Tensor:
+        return operators.matmul(self, other)
+
+    def __rmatmul__(self, other: ArrayLike) -> Tensor:
+        return operators.matmul(other, self)
 
     def __neg__(self) -> Tensor:
         return ops.neg(self)
@@ -253,16 +271,6 @@ def raw_tensor(
     return new  # type: ignore[return-value]
 
 
-def _operands(left: Tensor | ArrayLike, right: Tensor | ArrayLike) -> tuple[Tensor, Tensor]:
-    """Both sides of an operator as tensors. Ops broadcast only their second operand; operators broadcast either."""
-    a, b = (side if isinstance(side, Tensor) else leaves.tensor(leaves.floats(side)) for side in (left, right))
-    if a.ne != b.ne and not repeats(b.ne, a.ne):
-        ne = sizes("broadcast", F32, map(max, a.ne, b.ne))
-        if repeats(a.ne, ne) and repeats(b.ne, ne):
-            a = ops.repeat_4d(a, *ne)
-    return a, b
-
-
 def describe(tensor: Tensor) -> str:
     """How an error message names a tensor: `'x' F32 [64, 3]`."""
     name = repr(tensor.name) if tensor.name else f"({tensor.op})"
@@ -281,6 +289,13 @@ def check_types(op: str, allowed: tuple[Type, ...], *operands: Tensor) -> None:
             raise TypeError(f"{op} takes tensors, not {type(operand).__name__}; wrap an array with pyggml.tensor")
         if operand.type not in allowed:
             raise mismatch(op, f"the type must be one of {', '.join(map(str, allowed))} (see cast)", operand)
+
+
+def number(value: float) -> float:
+    """An op's parameter. `float` alone would evaluate a tensor once, and the graph would not depend on it."""
+    if isinstance(value, Tensor):
+        raise TypeError(f"this op takes a number, not {describe(value)}; use an operator, or float() for its value now")
+    return float(value)
 
 
 def in_range(values: NDArray[Any], type: Type) -> bool:
@@ -343,3 +358,4 @@ def elements(tensor: Tensor, memory: Bytes) -> NDArray[Any]:
 
 # Tensor's methods are shorthands for these modules, which in turn need the class.
 from pyggml.graph import graph, leaves, ops, printing, slicing  # noqa: E402
+from pyggml.graph.ops import operators  # noqa: E402

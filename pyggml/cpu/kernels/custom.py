@@ -14,7 +14,7 @@ from pyggml.cpu.kernels.copies import contiguous, copy
 from pyggml.cpu.plan import Memory, Plan, table
 from pyggml.cpu.simd import call_address, copy_bytes, peek, store
 from pyggml.errors import ShapeError
-from pyggml.graph.ops.custom import N_TASKS_MAX, Custom, Language
+from pyggml.graph.ops.custom import CUSTOM_OPS, N_TASKS_MAX, Custom, Language
 from pyggml.graph.tensor import Tensor, describe, elements, in_range, raw_tensor
 from pyggml.graph.types import F32, INTEGERS, Type
 
@@ -61,7 +61,7 @@ def _nanoseconds(node: Tensor) -> float:
 
 def _call_numpy(node: Tensor, out: Tensor, sources: list[Tensor], memory: Memory) -> None:
     """The function gets copies, which it may keep or change."""
-    function, _, _, userdata = node.params
+    function, _, _, userdata, _ = node.params
     arrays = [elements(source, memory(source)).reshape(source.shape).copy() for source in sources]
     returned = function(*arrays) if userdata is None else function(*arrays, userdata)
     result = np.asarray(returned)
@@ -78,7 +78,7 @@ def _call_numpy(node: Tensor, out: Tensor, sources: list[Tensor], memory: Memory
 def _add_numba(plan: Plan, node: Tensor, out: Tensor, sources: list[Tensor]) -> None:
     from pyggml.cpu.simd.user_functions import numba_kernel
 
-    function, _, _, userdata = node.params
+    function, _, _, userdata, _ = node.params
     number = np.array([userdata or 0], np.int64 if isinstance(userdata, int | np.integer) else np.float64)
     dtypes = tuple(tensor.type.dtype for tensor in (out, *sources))
     code = numba_kernel(function, OPERAND, dtypes, None if userdata is None else number.dtype)
@@ -142,7 +142,7 @@ def c_caller() -> Body:
 
 def _lower_for_c(plan: Plan, node: Tensor) -> None:
     """A C function sees the operands in place, as it would in ggml."""
-    function, _, _, userdata = node.params
+    function, _, _, userdata, _ = node.params
     fields = [
         {"type": t.type.value, "ne": t.ne, "nb": t.nb, "name": t.name.encode(errors="replace")[:63]}
         for t in (node, *node.src)
@@ -162,4 +162,4 @@ def _lower(plan: Plan, node: Tensor) -> None:
         _lower_for_arrays(plan, node)
 
 
-OPS = dict.fromkeys(("map_custom1", "map_custom2", "map_custom3", "custom"), _lower)
+OPS = dict.fromkeys(CUSTOM_OPS, _lower)

@@ -10,6 +10,7 @@ from pyggml.cpu.simd.floats import (
     from_f16,
     log,
     nearest,
+    power,
     saturate,
     sigmoid,
     sin,
@@ -96,7 +97,7 @@ __all__ = [
     "constant", "copy_bytes", "cos", "dot", "dot_bf16", "dot_pairs", "dot_quads", "erf", "exp", "f32", "f64",
     "fetch_ahead", "fetch_here", "fma", "fold", "from_bf16", "from_f16", "gather", "helper", "i8", "i16", "i32", "i64",
     "inline", "join", "lanes_below", "largest", "load", "load_in_order", "log", "look_up", "maximum", "minimum",
-    "moved_bits", "nearest", "opaque", "pause", "peek", "pinned", "plus_scaled_dot", "prefetch", "prefetch_far",
-    "saturate", "scaled_total", "select", "sigmoid", "sin", "splat", "sqrt", "start_for_zero", "store", "stream",
-    "tanh", "to_bf16", "to_f16", "total", "totals", "u8", "u16", "u32", "u64",
+    "moved_bits", "nearest", "opaque", "pause", "peek", "pinned", "plus_scaled_dot", "power", "prefetch",
+    "prefetch_far", "saturate", "scaled_total", "select", "sigmoid", "sin", "splat", "sqrt", "start_for_zero", "store",
+    "stream", "tanh", "to_bf16", "to_f16", "total", "totals", "u8", "u16", "u32", "u64",
 ]  # fmt: skip

@@ -155,6 +155,11 @@ def log(x: Vec) -> Vec:
     return intrinsic("llvm.log", x)
 
 
+def power(x: Vec, y: Vec) -> Vec:
+    """`x ** y`, from the C library."""
+    return intrinsic("llvm.pow", x, y)
+
+
 def sin(x: Vec) -> Vec:
     """The sine, from the C library."""
     return intrinsic("llvm.sin", x)

@@ -9,8 +9,10 @@ from typing import overload
 
 from pyggml.errors import Error, InternalError
 from pyggml.graph import ops
+from pyggml.graph.effects import Origin
 from pyggml.graph.gradients import views
 from pyggml.graph.gradients.rules import RULES, Rule
+from pyggml.graph.gradients.writes import PureGraph
 from pyggml.graph.leaves import tensor as leaf
 from pyggml.graph.ops.windows import view_back
 from pyggml.graph.order import depth_first
@@ -39,20 +41,32 @@ def grad(loss: Tensor, tensors: Tensor | Iterable[Tensor]) -> Tensor | list[Tens
             raise mismatch(
                 "grad", "only F32, F16 and BF16 tensors have gradients, so compute from a cast to F32", tensor
             )
-    found = backward({loss: leaf(1.0)}, wanted)
-    gradients = [gradient or view_back(tensor.ne) for tensor, gradient in zip(wanted, found, strict=True)]
-    return [raw_tensor(F32, gradient.ne, "gradient", (gradient,)) for gradient in gradients]
+    pure = PureGraph([loss])
+    found = _backward(pure, [leaf(1.0)], wanted, RULES)
+    return [
+        raw_tensor(F32, tensor.ne, "gradient", (gradient or view_back(tensor.ne),), Origin(loss, pure.writes, tensor))
+        for tensor, gradient in zip(wanted, found, strict=True)
+    ]
 
 
 def backward(
     seeds: Mapping[Tensor, Tensor], tensors: Sequence[Tensor], rules: Mapping[str, Rule] = RULES
 ) -> list[Tensor | None]:
-    """Given the F32 gradients of some results, those of `tensors`. None means that no result depends on one."""
-    results = list(seeds)
-    nodes = depth_first(results, set())
+    """Given the F32 gradients of some results, those of `tensors`. None means that no result depends on one.
+
+    They write nothing. Unlike those of `grad`, they run where a graph's order puts them, even after a write.
+    """
+    return _backward(PureGraph(list(seeds)), seeds.values(), tensors, rules)
+
+
+def _backward(
+    pure: PureGraph, seeds: Iterable[Tensor], wanted: Sequence[Tensor], rules: Mapping[str, Rule]
+) -> list[Tensor | None]:
+    tensors = [pure.counterpart(tensor) for tensor in wanted]
+    nodes = depth_first(pure.results, set())
     variables = _variables(nodes, tensors)
     sums = _Sums()
-    for result, seed in zip(results, seeds.values(), strict=True):
+    for result, seed in zip(pure.results, seeds, strict=True):
         sums.parts[result].append(seed)
 
     varying = _varying(nodes, variables)
@@ -101,11 +115,10 @@ class _Sums:
 
 def _variables(nodes: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
     """For each tensor itself, or its base if it is a view that stands for memory, however the graph gets there."""
-    if not any(tensor.base for tensor in tensors):
-        return list(tensors)
+    bases = {tensor.base for tensor in tensors}
     direct = set(nodes)
     for node in nodes:
-        if node.op == "view" and node.type not in INTEGERS and node.src[0].base and node.nelements:
+        if node.op == "view" and node.base in bases and node.nelements:
             holder, _ = views.holder_of(node)
             passed = node.src[0]
             while passed is not holder:  # the view reaches past this one

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 
 from pyggml.graph.ops.copies import concat, contiguous_as
-from pyggml.graph.tensor import Tensor, check_types, mismatch, raw_tensor
+from pyggml.graph.tensor import Tensor, check_types, mismatch, number, raw_tensor
 from pyggml.graph.types import F32, FLOATS, I32
 
 SORT_ORDER_ASC = 0
@@ -16,7 +16,7 @@ _MAX_INDEX = 2**31 - 1
 
 def _normalized(op: str, a: Tensor, eps: float) -> Tensor:
     check_types(op, FLOATS, a)
-    if not eps >= 0:
+    if not number(eps) >= 0:
         raise mismatch(op, f"eps must not be negative, but is {eps}", a)
     return raw_tensor(a.type, a.ne, op, (a,), (float(eps),))
 
