@@ -125,6 +125,8 @@ def _work(node: Tensor) -> tuple[int, int]:
         case "mul_mat_id", (experts, _, ids):
             operations = 2 * experts.ne[0] * node.nelements
             sizes[0] = min(sizes[0], sizes[0] * ids.nelements // experts.ne[2])
+        case "mul_mat_back" | "mul_mat_id_back", (weights, *_):
+            operations = 2 * weights.ne[1] * node.nelements
         case "flash_attn_ext", (q, k, v, *_):
             operations = 2 * (k.ne[0] + v.ne[0]) * k.ne[1] * q.nelements // q.ne[0]
         case "get_rows", (rows, _):

@@ -18,7 +18,7 @@ from pyggml.cpu.kernels.bands import quantized_loops
 from pyggml.cpu.kernels.copies import contiguous, dense
 from pyggml.cpu.kernels.formats import FORMATS
 from pyggml.cpu.kernels.in_place import in_place_loop
-from pyggml.cpu.kernels.panels import PANEL, SUM_BYTES, moves, moves_of_row, packed, panel_packer
+from pyggml.cpu.kernels.panels import PANEL, SUM_BYTES, moves, moves_of_row, packed, packed_now, panel_packer
 from pyggml.cpu.kernels.routes import (
     BATCH_END,
     BATCH_I2,
@@ -32,11 +32,11 @@ from pyggml.cpu.kernels.routes import (
     fused_addend,
     in_order,
 )
-from pyggml.cpu.kernels.tiles import TILE, activations_type, float_loops
+from pyggml.cpu.kernels.tiles import NARROW, TILE, activations_type, f32_loops, float_loops
 from pyggml.cpu.plan import Plan, table
 from pyggml.cpu.simd import Vec, call_address, f32, helper, inline, load, peek, splat, store
 from pyggml.graph.tensor import Tensor
-from pyggml.graph.types import F16, Type, row_size
+from pyggml.graph.types import F16, F32, Type, row_size
 
 BAND = 48  # the most tokens that meet a panel at once; their sums and their next activations stay in the L1 cache
 SPAN = 256  # the columns that are packed at a time for a single band, so that they never leave the L1 cache
@@ -185,9 +185,12 @@ def _source(plan: Plan, weights: Tensor, panels: Tensor | None, n_routes: int) -
     )
 
 
-def _inner_loops(weights: Tensor, is_packed: bool, several: bool) -> tuple[int, int]:
-    """A product's `loops` and `in_place`. `several`: tokens may meet in one matrix."""
+def _inner_loops(weights: Tensor, is_packed: bool, most_routes: int) -> tuple[int, int]:
+    """A product's `loops` and `in_place`. `most_routes` tokens may meet in one matrix."""
     type = weights.type
+    several = most_routes > 1
+    if type is F32 and most_routes > BAND:
+        return f32_loops(weights.ne[1]), 0
     if not type.is_quantized:
         return float_loops(type, activations_type(weights)), 0
     if is_packed or several or not FORMATS[type].unrolled:
@@ -217,7 +220,11 @@ def _add_product(plan: Plan, node: Tensor, addend: Tensor | None, batches: Tenso
     n_routes = -(-out.ne[1] // n_batches)  # in a batch, on average
     most_routes = node.ne[2] if node.op == "mul_mat_id" else n_routes
     panels = packed(plan, weights)
-    loops, in_place = _inner_loops(weights, is_packed=panels is not None, several=most_routes > 1)
+    stream = panels if node.op == "mul_mat" else None  # nobody knows beforehand which experts will be read
+    is_adapter = type is F32 and weights.ne[2:] == (1, 1) and 0 < min(k, m) <= NARROW
+    if not panels and is_adapter and n_routes > BAND:  # its tasks divide the tokens, and each would pack all of it
+        panels = plan.shared(packed_now, weights)
+    loops, in_place = _inner_loops(weights, is_packed=panels is not None, most_routes=most_routes)
 
     reading_ns = row_size(type, k) / 30  # for a row of weights
     computing_ns = k * n_routes / (200 if type.is_quantized else 80)
@@ -244,7 +251,6 @@ def _add_product(plan: Plan, node: Tensor, addend: Tensor | None, batches: Tenso
         n_route_parts=n_route_parts,
     )
     n_tasks = n_batches * n_route_parts * n_panel_parts
-    stream = panels if node.op == "mul_mat" else None  # nobody knows beforehand which experts will be read
     plan.add(matmul(), product, n_tasks, nanoseconds, scratch=source.scratch, weights=stream)
 
 

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from pyggml.cpu.arguments import Written, arguments, at, row_of, share_rows
 from pyggml.cpu.kernel_cache import Body, kernel
+from pyggml.cpu.kernels.copies import dense
 from pyggml.cpu.kernels.formats import FORMATS
 from pyggml.cpu.plan import Plan, table
 from pyggml.cpu.simd import (
@@ -195,12 +196,23 @@ def pack(plan: Plan, weights: Tensor, panels: Tensor) -> None:
     plan.add_split(packer(), step, panels.nelements // panels.ne[0], panels.nbytes * 0.2)
 
 
+def _panels_for(weights: Tensor, op: str) -> Tensor:
+    k, m, p, q = weights.ne
+    return raw_tensor(weights.type, (k * PANEL, -(-m // PANEL), p, q), op)
+
+
 def packed(plan: Plan, weights: Tensor) -> Tensor | None:
     """The panels of a constant, `[k * PANEL, n_panels, ...]`, which are filled before the plan first runs."""
     storage = weights.storage
     if storage is None or not storage.repack or not storage.size:
         return None
     if storage not in plan.to_pack:
-        k, m, p, q = weights.ne
-        plan.to_pack[storage] = weights, raw_tensor(weights.type, (k * PANEL, -(-m // PANEL), p, q))
+        plan.to_pack[storage] = weights, _panels_for(weights, "leaf")
     return plan.to_pack[storage][1]
+
+
+def packed_now(plan: Plan, weights: Tensor) -> Tensor:
+    """The panels of any weights, which a step fills in every run."""
+    panels = _panels_for(weights, "panels")
+    pack(plan, dense(plan, weights, weights.type), panels)
+    return panels

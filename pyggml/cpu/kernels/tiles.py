@@ -13,6 +13,7 @@ from pyggml.cpu.kernels.values import ELEMENTS, decoded
 from pyggml.cpu.simd import (
     CACHE_LINE,
     HAS_BF16_DOT,
+    LANES,
     REGISTERS,
     Vec,
     dot_bf16,
@@ -132,3 +133,34 @@ def float_loops(type: Type, x_type: Type) -> Body:
                 run_tile(ONE_TOKEN, panel, length, first, left, out)
 
     return run
+
+
+@inline
+def first_halves(sums: Sums) -> Sums:
+    return tuple(so_far[:LANES] for so_far in sums)
+
+
+@inline
+def add_half_column(sums: Sums, panel: int, column: int, tile: Tokens) -> Sums:
+    weights = load(panel + column * SUM_BYTES, f32, LANES)
+    return _plus_column(sums, weights, column, tile)
+
+
+@kernel
+def half_loops() -> Body:
+    """`float_loops` for F32 weights whose rows fill only one register, as an adapter's often do."""
+
+    def run(panel: int, length: int, tokens: int, n_tokens: int, out: int) -> None:
+        for token in range(0, n_tokens, TILE):
+            tile, whole = tile_of(WHOLE_TILE, tokens + 8 * token, n_tokens - token, out + token * SUM_BYTES)
+            sums = first_halves(whole)
+            for column in range(length):
+                sums = add_half_column(sums, panel, column, tile)
+            store_all(out + token * SUM_BYTES, sums)
+
+    return run
+
+
+def f32_loops(n_rows: int) -> int:
+    """The loops for several tokens and so many rows of F32 weights."""
+    return half_loops() if n_rows <= LANES else float_loops(F32, F32)

@@ -56,8 +56,10 @@ def _of_shared_rows(b: Tensor, of_routes: Tensor) -> Tensor:
     """From `[k, n_used, n_tokens]`, the gradient of `b`, each of whose rows may serve several of a token's experts."""
     k, n_rows, n_tokens, _ = b.ne
     n_used = of_routes.ne[1]
-    if n_rows == n_used or not n_used:
-        return of_routes if n_rows == n_used else ops.pad(of_routes, 0, n_rows)
+    if n_used == n_rows:
+        return of_routes
+    if n_used == 0:
+        return ops.pad(of_routes, 0, n_rows)
     _, nb1, nb2, _ = of_routes.nb
     parts = [of_routes.view_3d(k, n_rows, n_tokens, nb1, nb2, first * nb1) for first in range(0, n_used, n_rows)]
     return functools.reduce(ops.add, parts)

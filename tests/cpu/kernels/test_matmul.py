@@ -121,3 +121,22 @@ def test_one_expert_may_get_all_the_tokens_and_twice(type, n_tokens):
     x = in_blocks_of_256(np.random.default_rng(1), (1, n_tokens, 2, 256))[0].astype(np.float32)
     got = gg.mul_mat_id(experts, gg.tensor(x), gg.tensor(np.full((n_tokens, 2), 7, np.int32))).numpy()
     np.testing.assert_allclose(got.reshape(n_tokens, 2, 37), x @ values[7].T, atol=1e-3)
+
+
+@pytest.mark.parametrize("rank", [1, 4, 8, 16, 17])
+def test_an_adapters_factors_give_the_same_in_any_batch_and_may_change_between_runs(rank):
+    rng = np.random.default_rng(0)
+    a = rng.standard_normal((rank, 70), np.float32)
+    b = rng.standard_normal((45, rank), np.float32)
+    x = rng.standard_normal((101, 70), np.float32)
+
+    def change(rows):
+        return gg.mul_mat(gg.tensor(b), gg.mul_mat(gg.tensor(a), gg.tensor(rows)))
+
+    result = change(x)
+    graph = gg.Graph(result).compute()
+    a += 1
+    b -= 1
+    got = graph.compute()[result]
+    np.testing.assert_allclose(got, x.astype(np.float64) @ a.T @ b.T, rtol=1e-4, atol=1e-3)
+    np.testing.assert_array_equal(got[-3:], change(x[-3:]).numpy())

@@ -29,18 +29,19 @@ from pyggml.cpu.kernels.routes import (
     fused_addend,
     in_order,
 )
-from pyggml.cpu.kernels.tiles import TILE, float_loops
+from pyggml.cpu.kernels.tiles import TILE, f32_loops
 from pyggml.cpu.kernels.transposed.squares import LINE, ROUNDED_BYTES, SIDE, SPARE_BYTES, reader, square_rounder
 from pyggml.cpu.plan import Plan
 from pyggml.cpu.simd import call_address, clear_bytes, f32, helper, peek, store
 from pyggml.graph.tensor import Tensor, raw_tensor
 from pyggml.graph.types import F32, Q8_0
 
-# A task's activations for one span, and all its sums, stay in the L2 cache.
+# A span's panel stays in the L1 cache, and a task's activations for it in the L2 cache.
 SPAN = 256  # rows of weights that are turned at a time
 ROUNDED_SPAN = 512
 MOST_TOKENS = 11 * BAND  # that pass what has been turned once
-MOST_STRIPS = 4
+MOST_STRIPS = 12  # of a task, which keeps its sums under a megabyte
+CACHED_INPUT = 4 << 20  # bytes of activations that are cheap to read again, from the L3 cache
 
 PANELS_A_STRIP = SIDE // PANEL
 
@@ -167,19 +168,22 @@ def _in_whole_strips(plan: Plan, x: Tensor) -> Tensor:
     return padded
 
 
-def _parts(plan: Plan, n_strips: int, n_routes: int, n_batches: int, nanoseconds: float) -> tuple[int, int]:
-    """Into how many parts a batch's strips and its routes are cut. Each part of the routes turns the weights anew."""
-    n_tasks = min(plan.n_tasks(1 << 30, nanoseconds), TASKS_A_THREAD * plan.n_threads)
+def _parts(plan: Plan, x: Tensor, n_strips: int, n_batches: int, nanoseconds: float) -> tuple[int, int]:
+    """Into how many parts a batch's strips and its routes are cut.
+
+    They are few, since each part of the strips reads all of `x`, and each part of the routes turns all the weights.
+    """
+    n_routes = -(-x.ne[1] // n_batches)
+    tasks_a_thread = 1 if x.nbytes > CACHED_INPUT else 2
+    n_tasks = min(plan.n_tasks(1 << 30, nanoseconds), tasks_a_thread * plan.n_threads)
     tasks_a_batch = -(-n_tasks // n_batches)
     to_stay_cached = -(-n_routes // MOST_TOKENS)
     to_keep_busy = min(-(-tasks_a_batch // n_strips), -(-n_routes // BAND))
     n_route_parts = max(to_stay_cached, to_keep_busy)
     n_strip_parts = max(-(-n_strips // MOST_STRIPS), -(-tasks_a_batch // n_route_parts))
-    n_strip_parts += -n_strip_parts % plan.n_threads
+    if n_batches == 1 and n_strip_parts > plan.n_threads:
+        n_strip_parts += -n_strip_parts % plan.n_threads  # so that no thread is left with a last task alone
     return min(n_strips, n_strip_parts), n_route_parts
-
-
-TASKS_A_THREAD = 2
 
 
 def _add_product(plan: Plan, node: Tensor, addend: Tensor | None, batches: Tensor, routes: Tensor) -> None:
@@ -194,12 +198,11 @@ def _add_product(plan: Plan, node: Tensor, addend: Tensor | None, batches: Tenso
     panels = packed(plan, weights)
 
     n_batches = batches.ne[1]
-    n_routes = -(-out.ne[1] // n_batches)  # in a batch, on average
     n_strips = -(-k // SIDE)
-    turning_ns = 0.1  # for a weight
-    computing_ns = n_routes / (200 if is_rounded else 80)
-    nanoseconds = n_batches * k * m * (turning_ns + computing_ns)
-    n_strip_parts, n_route_parts = _parts(plan, n_strips, n_routes, n_batches, nanoseconds)
+    turning_ns = n_batches * k * m * 0.1
+    computing_ns = out.nelements * m / (200 if is_rounded else 80)
+    nanoseconds = turning_ns + computing_ns
+    n_strip_parts, n_route_parts = _parts(plan, x, n_strips, n_batches, nanoseconds)
     n_tokens = min(MOST_TOKENS, -(-out.ne[1] // BAND) * BAND)
 
     product = Transposed(
@@ -213,7 +216,7 @@ def _add_product(plan: Plan, node: Tensor, addend: Tensor | None, batches: Tenso
         rows_at_once=PANEL if panels else 1,
         reader=reader(weights.type, is_packed=panels is not None),
         rounder=square_rounder() if is_rounded else 0,
-        loops=quantized_loops(Q8_0, several=True) if is_rounded else float_loops(F32, F32),
+        loops=quantized_loops(Q8_0, several=True) if is_rounded else f32_loops(k),
         adds=addend is not None,
         span=ROUNDED_SPAN if is_rounded else SPAN,
         n_tokens=n_tokens,
