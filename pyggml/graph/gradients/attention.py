@@ -1,64 +1,46 @@
-"""The backward rule of flash attention."""
+"""The backward rule of flash attention. `cpu/kernels/attention/backward.py` has the formulas."""
 
 from __future__ import annotations
 
-import numpy as np
-
-from pyggml.graph import ops
-from pyggml.graph.leaves import tensor
+from pyggml.graph.gradients.copies import summed_to
+from pyggml.graph.gradients.packing import packed, unpacked
 from pyggml.graph.ops.attention import Scoring
-from pyggml.graph.tensor import Tensor
+from pyggml.graph.tensor import Tensor, raw_tensor
 from pyggml.graph.types import F32
 
+_ENOUGH_CELLS = 4096  # in all crews together, for many threads to share
 
-def _summed_to(x: Tensor, like: Tensor) -> Tensor:
-    """Adds up the neighbouring heads, and batches, that share a head of `like`."""
-    size = x.ne[0] * x.ne[1]
-    x = ops.sum_rows(x.reshape(size, x.ne[2] // like.ne[2], like.ne[2] * x.ne[3]).transpose().cont())
-    x = ops.sum_rows(
-        x.reshape(size * like.ne[2], -(-x.ne[2] // like.ne[2] // like.ne[3]), like.ne[3]).transpose().cont()
-    )
-    return x.reshape(*like.ne)
+
+def _n_crews(q: Tensor, k: Tensor) -> int:
+    """In how many parts the kernel gives the gradients of K and V: one for each KV head, unless that is too little work
+    to share. Only shapes decide, since the parts change the order of a sum.
+    """
+    _, n_kv, n_head_kv, _ = k.ne
+    _, _, n_head, n_batches = q.ne
+    choices = (n for n in range(n_head_kv, n_head, n_head_kv) if n_head % n == 0)
+    return next((n for n in choices if n * n_batches * n_kv >= _ENOUGH_CELLS), n_head)
 
 
 def _flash_attn_ext(node: Tensor, g: Tensor) -> tuple[Tensor | None, ...]:
     scoring = Scoring(*node.params)
-    q, k, v = (x.cast(F32) for x in node.src[:3])
-    extras = list(node.src[3:])
-    mask = extras.pop(0) if scoring.masked else None
-    if scoring.window:
-        is_seen = np.tri(q.ne[1], dtype=bool) & ~np.tri(q.ne[1], k=-scoring.window, dtype=bool)
-        mask = tensor(np.where(is_seen, np.float16(0), np.float16(-np.inf)))
-    scores = ops.mul_mat(k, q) * scoring.scale
-    capped = ops.tanh(scores / (scoring.softcap or 1))
-    weights = ops.soft_max_ext(capped * scoring.softcap if scoring.softcap else scores, mask, 1.0, scoring.max_bias)
-    if extras:
-        ops.soft_max_add_sinks(weights, extras[0])
-    g_rows = g.permute(0, 2, 1).cont()
-    g_weights = ops.mul_mat(v, g_rows)
-    mean = ops.sum_rows(g_weights * weights)
-    g_scores = weights * (g_weights - mean)
-    gradients = []
+    q, k, v, *extras = node.src
+    if not (node.nelements and k.nelements):
+        return (None,) * len(node.src)
+    _, n_tokens, n_head, n_batches = q.ne
+    summaries = raw_tensor(F32, (4, *q.ne[1:]), "flash_attn_ext_summaries", (g, node, *node.src), scoring)
+    sources = g, summaries, *node.src
+
+    by_crew = k.ne[1], _n_crews(q, k), n_batches
+    shapes = q.ne, (k.ne[0], *by_crew), (v.ne[0], *by_crew)
+    g_q, g_k, g_v = unpacked(packed("flash_attn_ext_back", shapes, sources, (scoring, shapes)), shapes)
+    gradients = [g_q, summed_to(g_k, k.ne), summed_to(g_v, v.ne)]
     if scoring.masked:
-        heads = np.arange(q.ne[2])
-        whole = 1 << q.ne[2].bit_length() >> 1
-        slopes = np.exp2(-max(scoring.max_bias, 0) * np.where(heads < whole, heads + 1, heads - whole + 0.5) / whole)
-        x = g_scores * tensor(slopes.astype(np.float32).reshape(-1, 1, 1))
-        n_kv, n_tokens, n_head, n_batches = x.ne
-        _, n_rows, m2, m3 = node.src[3].ne
-        x = ops.sum_rows(x.reshape(n_kv * n_tokens * m2, n_head // m2, n_batches).transpose().cont())
-        x = ops.sum_rows(x.reshape(n_kv * n_tokens * m2 * m3, n_batches // m3).transpose().cont())
-        gradients.append(ops.pad(x.reshape(n_kv, n_tokens, m2, m3), 0, n_rows - n_tokens))
+        mask = extras.pop(0)
+        gradients.append(raw_tensor(F32, mask.ne, "flash_attn_ext_mask_back", sources, (scoring, ())))
     if extras:
-        lost = ((ops.sum_rows(weights) - 1.0) * mean).permute(3, 0, 2, 1).cont()
-        gradients.append(ops.sum_rows(lost.reshape(q.ne[1] * q.ne[3], q.ne[2])).reshape(q.ne[2]))
-    if scoring.softcap:
-        g_scores = g_scores * (1.0 - ops.sqr(capped))
-    g_scores = g_scores * scoring.scale
-    g_q = ops.mul_mat(k.transpose().cont(), g_scores)
-    g_k = ops.mul_mat(q.transpose().cont(), g_scores.transpose().cont())
-    g_v = ops.mul_mat(g_rows.transpose().cont(), weights.transpose().cont())
-    return g_q, _summed_to(g_k, k), _summed_to(g_v, v), *gradients
+        by_query = summaries.view_4d(1, n_tokens, n_head, n_batches, *summaries.nb[1:], 3 * F32.type_size)
+        gradients.append(summed_to(by_query.cont(), (1, 1, n_head, 1)).reshape(n_head))
+    return tuple(gradients)
 
 
 RULES = {"flash_attn_ext": _flash_attn_ext}

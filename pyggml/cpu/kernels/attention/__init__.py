@@ -3,6 +3,8 @@
 A first step lists the cells that the mask leaves visible, once for all layers, and only those are read. A band of
 tokens that see mostly the same cells, as in a prompt or a draft, is taken together. Any other token, as in decoding one
 or many sequences, is taken alone. The mask decides, at run time.
+
+backward.py has the gradients.
 """
 
 from __future__ import annotations
@@ -10,7 +12,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from pyggml.cpu.kernels.attention import few_queries, many_queries, weighted_sums
+from pyggml.cpu.kernels.attention import backward, few_queries, many_queries, summaries, weighted_sums
 from pyggml.cpu.kernels.attention.many_queries import NARROW, WIDE
 from pyggml.cpu.kernels.attention.parts import Attention, merge
 from pyggml.cpu.kernels.attention.visible import Banding, visible
@@ -94,7 +96,8 @@ def _in_a_window(plan: Plan, q: Tensor, k: Tensor, v: Tensor) -> Method:
     return Method(1.0, WIDE, crew, WIDE)
 
 
-def _lower(plan: Plan, node: Tensor) -> None:
+def _attend(plan: Plan, node: Tensor, *, in_one_part: bool) -> Tensor:
+    """Adds the steps, and gives their `Attention.weights`. With one part, the threads change no bit of the result."""
     q = dense(plan, node.src[0])
     k, v = (dense(plan, x, x.type) for x in node.src[1:3])
     scoring = Scoring(*node.params)
@@ -107,7 +110,7 @@ def _lower(plan: Plan, node: Tensor) -> None:
     if scoring.window:
         splits = [(q.ne[2] // methods[0].crew, 1)]
 
-    _, n_parts = splits[0]
+    n_parts = 1 if in_one_part else splits[0][1]
     ne = q.ne[2], q.ne[1] * q.ne[3], n_parts
     parts = alias(node, (v.ne[0], *ne)) if n_parts == 1 else raw_tensor(F32, (v.ne[0], *ne), "parts")
     weights = raw_tensor(F32, (2, *ne), "weights")
@@ -130,6 +133,38 @@ def _lower(plan: Plan, node: Tensor) -> None:
             few_queries.attend(plan, step, nanoseconds)
     if n_parts > 1:
         merge(plan, parts, weights, node)
+    return weights
 
 
-OPS = {"flash_attn_ext": _lower, "weighted_sums": weighted_sums.lower}
+def _exact_weights(plan: Plan, node: Tensor, *sources: Tensor) -> list[Tensor]:
+    """Where a node leaves its weights for the backward pass, if they are exact. A write to any of these empties it."""
+    return []
+
+
+def _lower(plan: Plan, node: Tensor) -> None:
+    weights = _attend(plan, node, in_one_part=False)
+    if weights.ne[3] == 1 and not Scoring(*node.params).rounded:
+        plan.shared(_exact_weights, node, *node.src).append(weights)
+
+
+def _summarize(plan: Plan, node: Tensor) -> None:
+    g, result, *sources = node.src
+    scoring = Scoring(*node.params)
+    left_over = plan.shared(_exact_weights, result, *sources)
+    if left_over:
+        weights = left_over[0]
+    else:
+        result = raw_tensor(F32, result.ne, "flash_attn_ext", tuple(sources), scoring._replace(rounded=False))
+        weights = _attend(plan, result, in_one_part=True)
+    q, k, _, *extras = sources
+    sinks = bias_of(plan, scoring, tuple(extras), k.ne[1], q).sinks
+    summaries.add_step(plan, summaries.Summarize(dense(plan, g), result, weights, sinks, node))
+
+
+OPS = {
+    "flash_attn_ext": _lower,
+    "flash_attn_ext_summaries": _summarize,
+    "flash_attn_ext_back": backward.lower,
+    "flash_attn_ext_mask_back": backward.lower,
+    "weighted_sums": weighted_sums.lower,
+}
