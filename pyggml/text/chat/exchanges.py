@@ -123,7 +123,9 @@ class _Conversation:
         if turn is None:
             turn = self._turn_by_mark(before, message)
         thought = _thought_of(message)
-        can_think = self._thoughts.is_known and place_after(prompt, self._thoughts) != "answer"
+        # Where a thought is a message of its own, every header looks like a thought's end.
+        is_past_thought = place_after(prompt, self._thoughts) == "answer" and not self._thoughts.headers
+        can_think = self._thoughts.is_known and not is_past_thought
         if thought and can_think and self._thoughts.closer not in _without_empty_thought(turn, self._thoughts):
             turn = _with_thought(turn, thought, prompt, self._thoughts)
         answer = _continuation(prompt, turn, self._thoughts)
