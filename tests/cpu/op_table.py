@@ -12,6 +12,8 @@ import numpy as np
 
 import pyggml as gg
 from pyggml import BF16, F16, F32, I32, I64, Q4_0, Q8_0
+from pyggml.graph.ops.rows import mix_rows
+from pyggml.graph.ops.training import token_losses
 from pyggml.graph.types import FLOATS, QUANTIZED
 from tests.cpu import references as ref
 
@@ -180,6 +182,13 @@ def rows():
         yield op("argsort", x, lambda x, _: np.argsort(-x), gg.SORT_ORDER_DESC, limit=EXACT)
         yield op("top_k", x, lambda x, k: np.argsort(-x)[..., :k], 3, limit=EXACT)
         yield op("diag_mask_inf", x, lambda x, n: np.where(np.tri(*x.shape[2:], n), x, -np.inf), 1, limit=EXACT)
+        yield op("cross_entropy_loss", [*x, Input(ne, F32, on_unit)], ref.cross_entropy_loss)
+    yield op("l2_norm", [Input(ODD, F16)], lambda x, _: x / np.linalg.norm(x, axis=-1)[..., None], 1e-12, limit=1e-7)
+    for type in (F32, F16):
+        inputs = [Input((1031, 7), type), Input((7,), I32, below(1031))]
+        yield Case(f"token_losses-{type}", inputs, lambda g, *t: token_losses(*t), ref.token_losses)
+        inputs = [Input((77, 3, 5), type), Input((3, 5))]
+        yield Case(f"mix_rows-{type}", inputs, lambda g, *t: mix_rows(*t), lambda x, s: s[0, 0][:, None] @ x[0])
     yield op("argmax", [Input((1031, 7))], lambda x: x.argmax(-1), limit=EXACT)
 
 
@@ -267,12 +276,19 @@ def ropes():
         (gg.ROPE_TYPE_IMROPE, 16, [3, 3, 1, 0], [0, 1, 2, 0, 1, 3, 0, 0], range(8)),
         (gg.ROPE_TYPE_VISION, 8, [4, 4, 4, 4], [0, 0, 0, 0, 1, 1, 1, 1], [0, 1, 2, 3] * 2),
     ]:
+        turned = functools.partial(ref.rope_multi, kinds=kinds, powers=powers, n_dims=n_dims)
         rest = (None, n_dims, sections, mode, *scalings["plain"], 32.0, 1.0)
         yield Case(
             f"rope_multi-{mode}",
             [Input((16, 3, 5)), Input((20,), I32, below(300))],
             lambda g, x, positions, rest=rest: g.rope_multi(x, positions, *rest),
-            functools.partial(ref.rope_multi, kinds=kinds, powers=powers, n_dims=n_dims),
+            turned,
+        )
+        yield Case(
+            f"rope_multi-{mode}-factors",
+            [Input((16, 3, 5)), Input((20,), I32, below(30)), Input((9,), F32, positive)],
+            lambda g, x, positions, factors, rest=rest: g.rope_multi(x, positions, factors, *rest[1:]),
+            lambda x, positions, factors, turned=turned: turned(x, positions, factors=factors),
         )
 
 
@@ -422,6 +438,7 @@ def resamplings():
         for ne in [(80, 4, 5, 2), (11, 20, 7, 1), (37, 9, 5, 2)]:
             yield op("interpolate", x, ref.interpolate, *ne, mode, limit=1e-10)  # its factors are F32
     yield op("upscale", x, lambda x, *_: x.repeat(3, 2).repeat(3, 3), 3, gg.SCALE_MODE_NEAREST, limit=EXACT)
+    yield op("pool_2d", x, ref.pool_2d, gg.OP_POOL_AVG, 2, 1, 5, 3, 0, 0)  # it passes over most values
     yield op("pad_reflect_1d", x, lambda x, *p: np.pad(x, [(0, 0)] * 3 + [p], "reflect"), 36, 4, limit=EXACT)
     yield op("roll", x, lambda x, *shifts: np.roll(x, shifts, (3, 2, 1, 0)), 5, -2, 0, 1, limit=EXACT)
     for n_groups in (1, 2, 4, 5):

@@ -94,6 +94,18 @@ def soft_max(x, mask=None, scale=1.0, max_bias=0.0, sinks=None):
     return weights / np.where(whole > 0, whole, 1)
 
 
+def log_soft_max(x):
+    return x - np.logaddexp.reduce(x, -1, keepdims=True)
+
+
+def cross_entropy_loss(logits, probabilities):
+    return -(log_soft_max(logits) * probabilities).sum(-1).mean()
+
+
+def token_losses(logits, targets):
+    return -log_soft_max(logits[0, 0])[np.arange(targets.size), targets.ravel()]
+
+
 def attention(q, k, v, mask, scale, max_bias=0.0, softcap=0.0, sinks=None):
     scores = mul_mat(k, q) * scale
     if softcap:
@@ -178,10 +190,12 @@ def gated_delta_net(q, k, v, g, beta, state, n_kept):
     return np.concatenate([*outputs, np.stack(kept, 1).ravel()])
 
 
-def rope_multi(x, positions, kinds, powers, n_dims):
+def rope_multi(x, positions, kinds, powers, n_dims, factors=None):
     """`kinds` and `powers` spell out each pair's position and frequency."""
     n, result = len(kinds), x.copy()
     angles = positions.reshape(4, -1)[kinds].T[:, None] * 1e4 ** (-2 * np.array(powers) / n_dims)
+    if factors is not None:
+        angles = angles / factors.ravel()[:n]
     turned = (x[..., :n] + 1j * x[..., n : 2 * n]) * np.exp(1j * angles)
     result[..., :n], result[..., n : 2 * n] = turned.real, turned.imag
     return result

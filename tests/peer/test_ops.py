@@ -18,6 +18,9 @@ BEYOND_GGML = (
     "causal_conv",
     "delta_rule",
     "selective_scan",
+    "mix_rows",
+    "token_losses",
+    "l2_norm-F16",  # it takes only F32
     "rope_ext-untruncated",
     "conv_1d_dw-F32[2,1,3]",  # it takes no batch
     "conv_transpose_1d-F32[6,5,3]",  # nor padding or dilation
@@ -61,7 +64,7 @@ def test_op_equals_ggml(ggml, case):
 
 def test_every_op_is_in_the_table_or_has_a_test_of_its_own():
     tested = {case.name.split("-")[0] for case in CASES}
-    elsewhere = ("view_", "reshape", "permute", "transpose", "map_custom", "custom_4d")
+    elsewhere = ("view_", "reshape", "permute", "transpose", "map_custom", "custom_4d", "opt_step_adamw")
     assert [
         name for name in ops.__all__ if name.islower() and name not in tested and not name.startswith(elsewhere)
     ] == []
@@ -69,7 +72,7 @@ def test_every_op_is_in_the_table_or_has_a_test_of_its_own():
 
 def test_functions_have_ggmls_names_and_parameters():
     ours_alone = {"causal_conv", "constant", "delta_rule", "diag_mask_inf", "load", "quantize", "read_gguf", "tensor"}
-    ours_alone.add("selective_scan")
+    ours_alone |= {"grad", "selective_scan"}
     renamed = {"mul_mat_id": {"as": "experts"}, "reshape": {"b": "ne"}}
     for name in {name for name in gg.__all__ if name.islower()} - ours_alone:
         theirs = [
@@ -93,6 +96,17 @@ def test_types_and_constants_have_ggmls_numbers(ggml):
 @pytest.mark.parametrize("arguments", [(0, 0.3, 0.1), (0, 2.1, 0.3), (1, 1.3, 0.1), (0, 0.6, 0.1), (0.1, 0.7, 0.2)])
 def test_arange_ends_where_ggmls_does(ggml, arguments):
     np.testing.assert_allclose(*in_both(ggml, lambda g: g.arange(*arguments)), rtol=1e-6)
+
+
+def test_adamw_changes_the_parameter_and_its_moments_as_ggmls_does(ggml):
+    def build(g, a, grad, m, v, settings):
+        if g is ggml:
+            a.pointer.flags |= 4  # GGML_TENSOR_FLAG_PARAM, on which it insists
+        return g.concat(g.concat(g.opt_step_adamw(a, grad, m, v, settings), m, 1), v, 1)
+
+    a, grad, m, v = np.random.default_rng(0).standard_normal((4, 5, 77))
+    ours, theirs = in_both(ggml, build, a, grad, m, v * v, [0.1, 0.9, 0.95, 0.01, 0.3, 1.7, 2.5])
+    assert_close(ours, theirs, 1e-12)
 
 
 def test_reads_and_writes_happen_in_ggmls_order(ggml):
