@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from pyggml.graph.gradients.copies import summed_to
 from pyggml.graph.gradients.packing import packed, unpacked
 from pyggml.graph.tensor import Tensor
+
+_SHARED_BY_HEADS = {"causal_conv": (), "delta_rule": (0, 1), "selective_scan": (3, 4)}  # q and k; B and C
 
 
 def pure(node: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
@@ -16,10 +19,21 @@ def pure(node: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _recurrence(node: Tensor, g: Tensor) -> tuple[Tensor | None, ...]:
+    """Where heads share an operand, the kernel gives each head's part of its gradient."""
+    op, result_shape = node.params
     *floats, _reads, _writes = node.src
     shapes = [source.ne for source in floats]
-    gradients = packed("recurrence_back", shapes, (g, *node.src), node.params)
-    return *unpacked(gradients, shapes), None, None
+    if op == "causal_conv":
+        shapes[1] = floats[1].transpose().ne  # a row for each tap
+    for index in _SHARED_BY_HEADS[op]:
+        d, _, n_tokens, _ = shapes[index]
+        shapes[index] = d, result_shape[1], n_tokens, 1
+    gradients = unpacked(packed("recurrence_back", shapes, (g, *node.src), (op, result_shape, tuple(shapes))), shapes)
+    if op == "causal_conv":
+        gradients[1] = gradients[1].transpose()
+    for index in _SHARED_BY_HEADS[op]:
+        gradients[index] = summed_to(gradients[index], floats[index].ne)
+    return *gradients, None, None
 
 
 RULES = {"recurrence": _recurrence}
