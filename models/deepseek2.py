@@ -123,6 +123,11 @@ class Checkpoint(nn.Checkpoint):
         v_head_dim=128, first_k_dense_replace=0, n_routed_experts=64, n_shared_experts=2, moe_intermediate_size=1407,
         routed_scaling_factor=1,
     )  # fmt: skip
+    names = {
+        "self_attn.q_a_proj": "attn_q_a",
+        "self_attn.q_b_proj": "attn_q_b",
+        "self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa",
+    }
 
     def keys(self) -> dict[str, Any]:
         config = self.config

@@ -41,6 +41,9 @@ class Checkpoint(gemma2.GemmaCheckpoint):
     defaults = gemma2.GemmaCheckpoint.defaults | dict(vocab_size=262208, max_position_embeddings=131072, rope_theta=1e6)
     period = 6
 
+    def is_published_with_tower(self) -> bool:
+        return self.settings.size("embedding_length") >= 2560  # the width of 4B
+
     def keys(self) -> dict[str, Any]:
         keys = super().keys()
         config = self.config

@@ -170,11 +170,16 @@ class Checkpoint(nn.Checkpoint):
         ),
     )  # fmt: skip
     names = gemma2.GemmaCheckpoint.names | {
+        "per_layer_input_gate": "inp_gate",
+        "per_layer_projection": "proj",
         "router.scale": "ffn_gate_inp.scale",
         "router.per_expert_scale": "ffn_down_exps.scale",
     }
     rope_types = ("default", "proportional", "linear", "yarn")
     partial_rope = True
+
+    def is_published_with_tower(self) -> bool:
+        return True
 
     def check_activation(self) -> None:
         self.config.require("hidden_activation", "gelu_pytorch_tanh")

@@ -36,6 +36,9 @@ class Checkpoint(nn.Checkpoint):
     """The config has names of its own, and the blocks' matrices are transposed."""
 
     defaults = dict(vocab_size=50257, n_positions=1024, n_embd=768, n_layer=12, n_head=12, tie_word_embeddings=True)
+    names = {"attn.c_attn": "attn_qkv", "attn.c_proj": "attn_output", "mlp.c_fc": "ffn_up", "mlp.c_proj": "ffn_down"}
+    blocks = "transformer.h"
+    transposed = True
     skipped = r"\.attn\.(masked_)?bias$"  # the causal mask
 
     def __init__(self, architecture: str, config: nn.Settings) -> None:
@@ -67,10 +70,6 @@ class Checkpoint(nn.Checkpoint):
             scale = keys.get("attention.scale", self.head_size**-0.5)
             keys["attention.scale"] = [scale / (i + 1) for i in range(self.n_layer)]
         return keys
-
-    def convert(self, name: str, tensor: nn.StoredTensor) -> dict[str, nn.StoredTensor]:
-        is_transposed = name.startswith("blk.") and len(tensor.ne) == 2
-        return super().convert(name, tensor.transposed() if is_transposed else tensor)
 
 
 register("gpt2", Gpt2, checkpoints={"gpt2": Checkpoint})

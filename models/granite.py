@@ -92,6 +92,7 @@ class Checkpoint(llama.Checkpoint):
         "shared_mlp.input_linear": "ffn_gate_up_shexp",
         "shared_mlp.output_linear": "ffn_down_shexp",
     }
+    cut_up = {f"ffn_gate_up{end}": (f"ffn_gate{end}", f"ffn_up{end}") for end in ("", "_shexp")}
 
     def keys(self) -> dict[str, Any]:
         return super().keys() | {key: self.config.positive(own) for key, own in SCALES.items()}
@@ -100,6 +101,11 @@ class Checkpoint(llama.Checkpoint):
         found = super().gguf_name(name)
         has_experts = self.settings.get("expert_count", int, 0)
         return found if has_experts else found.replace("_shexp", "")  # alone, the shared layer is the plain one
+
+    def modules(self, layers: list[str]) -> list[str]:
+        """Granite 3 without experts has Llama's. Only the files of Granite 4 say whether they use rope."""
+        has_shared_mlp = "rope.scaling.finetuned" in self.settings or self.settings.get("expert_count", int, 0)
+        return [name for name in super().modules(layers) if has_shared_mlp or not name.startswith("shared_mlp.")]
 
     def convert(self, name: str, tensor: nn.StoredTensor) -> dict[str, nn.StoredTensor]:
         return halves(name, tensor) or super().convert(name, tensor)

@@ -59,6 +59,14 @@ class Checkpoint(nn.Checkpoint):
         num_key_value_heads=8, max_position_embeddings=128000, norm_eps=1e-5, rope_theta=1e6, conv_L_cache=3,
         tie_word_embeddings=True, block_ffn_dim_multiplier=1.0,
     )  # fmt: skip
+    names = {
+        "conv.in_proj": "shortconv.in_proj",
+        "conv.out_proj": "shortconv.out_proj",
+        "self_attn.out_proj": "attn_output",
+        "feed_forward.w1": "ffn_gate",
+        "feed_forward.w2": "ffn_down",
+        "feed_forward.w3": "ffn_up",
+    }
 
     def __init__(self, architecture: str, config: nn.Settings) -> None:
         super().__init__(architecture, config)

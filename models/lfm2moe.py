@@ -29,7 +29,7 @@ class Checkpoint(lfm2.Checkpoint):
         hidden_size=2048, intermediate_size=7168, block_auto_adjust_ff_dim=False, num_dense_layers=2, num_experts=32,
         num_experts_per_tok=4, moe_intermediate_size=1792, norm_topk_prob=True, routed_scaling_factor=1.0,
     )  # fmt: skip
-    names = {
+    names = lfm2.Checkpoint.names | {
         "feed_forward.gate": "ffn_gate_inp",
         "feed_forward.expert": "exp_probs_b",
         "feed_forward.experts.w1": "ffn_gate_exps",

@@ -46,7 +46,8 @@ class Checkpoint(nn.Checkpoint):
             full_attention=dict(rope_type="proportional", partial_rotary_factor=0.5),
         ),
     )  # fmt: skip
-    names = {
+    names = lfm2.Checkpoint.names | {
+        "self_attn.o_proj": "attn_output",
         "embedding_norm": "output_norm",
         "operator_norm": "attn_norm",
         "post_operator_norm": "post_attention_norm",

@@ -65,6 +65,9 @@ class MinistralCheckpoint(llama.MistralCheckpoint):
         if given.get("rope_scaling") and not given.get("rope_parameters"):  # the older spelling replaces the default
             self.config = nn.Settings({**self.config.values, "rope_parameters": None}, config.origin)
 
+    def is_published_with_tower(self) -> bool:
+        return True
+
     def keys(self) -> dict[str, Any]:
         keys = super().keys()
         if beta := self.rope.get("llama_4_scaling_beta", float, 0.0):

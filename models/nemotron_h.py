@@ -186,6 +186,10 @@ class Checkpoint(llama.Checkpoint):
         usual = name.replace("backbone.", "model.").replace(".mixer.experts.", ".mlp.experts.")
         return super().gguf_name(usual)
 
+    def modules(self, layers: list[str]) -> list[str]:
+        """PEFT refuses an adapter that changes `out_proj` in this family."""
+        return [name for name in super().modules(layers) if name != "mixer.out_proj"]
+
     def convert(self, name: str, tensor: nn.StoredTensor) -> dict[str, nn.StoredTensor]:
         return super().convert(name, mamba2.converted(name, tensor, self.settings))
 

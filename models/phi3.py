@@ -65,6 +65,7 @@ class Checkpoint(nn.Checkpoint):
         vocab_size=32064, hidden_size=3072, intermediate_size=8192, max_position_embeddings=4096,
         original_max_position_embeddings=4096, rms_norm_eps=1e-5,
     )  # fmt: skip
+    names = {"self_attn.qkv_proj": "attn_qkv", "mlp.gate_up_proj": "ffn_up"}
     rope_types = ("default", "longrope")
     partial_rope = True
 

@@ -130,6 +130,11 @@ class Checkpoint(nn.Checkpoint):
     )  # fmt: skip
     names = {
         "post_attention_layernorm": "post_attention_norm",
+        "linear_attn.in_proj_qkv": "attn_qkv",
+        "linear_attn.in_proj_z": "attn_gate",
+        "linear_attn.in_proj_b": "ssm_beta",
+        "linear_attn.in_proj_a": "ssm_alpha",
+        "linear_attn.out_proj": "ssm_out",
         "linear_attn.dt": "ssm_dt",
         "linear_attn.A_log": "ssm_a",
     }
@@ -154,6 +159,10 @@ class Checkpoint(nn.Checkpoint):
     def offset(self, name: str) -> float:
         adds_one = name.endswith("norm.weight") and ".ssm_norm." not in name
         return 1.0 if adds_one else 0.0
+
+    def modules(self, layers: list[str]) -> list[str]:
+        """Attention has an `attn_gate` too, which is a part of its `q_proj`."""
+        return [name for name in super().modules(layers) if "ssm_out" in layers or "linear_attn" not in name]
 
     def convert(self, name: str, tensor: nn.StoredTensor) -> dict[str, nn.StoredTensor]:
         if name.endswith(".ssm_a"):
@@ -191,6 +200,9 @@ class MoeCheckpoint(Checkpoint):
         hidden_size=2048, num_hidden_layers=40, num_key_value_heads=2, moe_intermediate_size=512,
         shared_expert_intermediate_size=512, num_experts=256, num_experts_per_tok=8,
     )  # fmt: skip
+    names = Checkpoint.names | {
+        f"mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")
+    }
 
     def keys(self) -> dict[str, Any]:
         keys = super().keys() | self.expert_keys("num_experts")

@@ -50,6 +50,7 @@ class Checkpoint(qwen35.MoeCheckpoint):
         norm_topk_prob=True,
     )  # fmt: skip
     names = qwen35.MoeCheckpoint.names | {"linear_attn.in_proj_qkvz": "ssm_in", "linear_attn.in_proj_ba": "ssm_ba"}
+    cut_up = {"ssm_in": ("attn_qkv", "attn_gate")}
 
     def keys(self) -> dict[str, Any]:
         keys = super().keys()

@@ -65,6 +65,9 @@ class Checkpoint(nn.Checkpoint):
     defaults = qwen3.Checkpoint.defaults | dict(max_position_embeddings=128000, rope_theta=5e5)
     partial_rope = True  # which lets `mrope_section` through
 
+    def is_published_with_tower(self) -> bool:
+        return True
+
     def keys(self) -> dict[str, Any]:
         self.rope.require("partial_rotary_factor", 1)
         deepstack = self.config.section("vision_config").get("deepstack_visual_indexes", list, [8, 16, 24])

@@ -86,6 +86,8 @@ def _scaled(picture: nn.Picture, edge: int) -> tuple[int, int]:
 class TextCheckpoint(llama.Checkpoint):
     """Idefics3 allows any text model. The released ones are all Llama."""
 
+    blocks_beside_tower = "model.text_model.layers"
+
     def keys(self) -> dict[str, Any]:
         self.config.section("text_config").require("model_type", "llama")
         return super().keys()

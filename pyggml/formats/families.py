@@ -74,12 +74,13 @@ def inner_tower_for(files: ModelFiles) -> Callable[[ModelFiles], ModelFiles] | N
     return readers.get(str(files.metadata.get("general.architecture")))
 
 
-def translation_of(files: ModelFiles) -> Checkpoint:
-    """How this model's checkpoint was translated, even if it came as a GGUF file."""
+def translation_of(files: ModelFiles, *, with_tower: bool = False) -> Checkpoint:
+    """How this model's checkpoint was translated, even if it came as a GGUF file, perhaps one `with_tower`."""
     if files.folder:
         return checkpoint_for(Settings.read(files.folder / "config.json"))
     architecture_of(files)  # refuses an unknown one
-    for architecture, translation in _tables().CHECKPOINTS.values():
+    model_types = [*(_tables().TOWER_CHECKPOINTS if with_tower else ()), *_tables().CHECKPOINTS]
+    for architecture, translation in filter(None, map(_tables().CHECKPOINTS.get, model_types)):
         if architecture == files.metadata["general.architecture"]:
             checkpoint: Checkpoint = translation(architecture, Settings({}, files.name))
             checkpoint.settings = files.settings

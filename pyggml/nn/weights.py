@@ -71,12 +71,6 @@ class Weights:
         block._prefix = f"blk.{index}."
         return block
 
-    def with_factors(self, factors: Mapping[str, tuple[Tensor, Tensor]]) -> Weights:
-        """The same leaves, for a second network whose layers take these `factors`, by their weights' full names."""
-        adapted = copy.copy(self)
-        adapted._given_factors = factors
-        return adapted
-
     def __contains__(self, name: str) -> bool:
         return self._find(name) in self._tensors
 
@@ -178,7 +172,7 @@ class Weights:
                 found = f"{self._prefix}{name}.{suffix} is {fused.type} {list(fused.ne)}"
                 cause = "the adapter does not fit: " if "lora" in suffix else ""
                 raise self.error(f"{cause}{found}, but the metadata implies {n_rows} rows")
-            for part, rows in _rows_of_parts(parts, groups).items():
+            for part, rows in rows_of_parts(parts, groups).items():
                 key = f"{self._prefix}{part}.{suffix}"
                 if key in self._tensors:
                     raise self.error(f"{key} is there twice: by itself, and as a part of {name}")
@@ -243,7 +237,14 @@ class Weights:
         return self._settings.error(reason)
 
 
-def _rows_of_parts(parts: dict[str, int], groups: int) -> dict[str, Selection]:
+def with_factors(weights: Weights, factors: Mapping[str, tuple[Tensor, Tensor]]) -> Weights:
+    """The same leaves, for a second network whose layers take these `factors`, by their weights' full names."""
+    adapted = copy.copy(weights)
+    adapted._given_factors = factors
+    return adapted
+
+
+def rows_of_parts(parts: dict[str, int], groups: int) -> dict[str, Selection]:
     """Which rows of a fused matrix each part has, when parts of these sizes take turns `groups` times."""
     selections: dict[str, Selection] = {}
     start = 0

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from pyggml.errors import ModelError
 from pyggml.formats.hf import checkpoint_config
 from pyggml.formats.hf.checkpoint_config import Keys
-from pyggml.formats.hf.checkpoint_names import EXPERT, gguf_name
+from pyggml.formats.hf.checkpoint_names import EXPERT, USUAL, gguf_name
 from pyggml.formats.hf.safetensors_reader import read_safetensors, weight_files
 from pyggml.formats.hf.sentence_transformers import has_modules
 from pyggml.formats.settings import Settings
@@ -35,6 +35,13 @@ class Checkpoint:
     - `skipped`: a regular expression for the weights that the text model does not need.
     - `rope_types`: the kinds of rope scaling that are implemented, and `partial_rope`: whether part of a head may turn.
 
+    An adapter is written under transformers' names, even from a GGUF file. For that, `names` must have each projection
+    that is not the usual decoder's, and of two names for one weight the later counts. Also:
+
+    - `blocks`, `blocks_beside_tower`: the name of the list of blocks, in a text model and in one that has a tower.
+    - `cut_up`: for a matrix that the family's `upgrade` cuts up, GGUF's names of the parts.
+    - `transposed`: whether the blocks' matrices are stored as `(n_in, n_out)`.
+
     `config` holds the text model's settings, with the defaults filled in.
     """
 
@@ -43,6 +50,10 @@ class Checkpoint:
     skipped: ClassVar[str] = rf"{IN_A_TOWER}|(^|\.)(audio_tower|embed_audio|mtp)\.|\.inv_freq$"
     rope_types: ClassVar[tuple[str, ...]] = ("default", "linear", "yarn", "llama3")
     partial_rope: ClassVar[bool] = False
+    blocks: ClassVar[str] = "model.layers"
+    blocks_beside_tower: ClassVar[str] = "model.language_model.layers"
+    cut_up: ClassVar[dict[str, tuple[str, ...]]] = {}
+    transposed: ClassVar[bool] = False
 
     def __init__(self, architecture: str, config: Settings) -> None:
         self.architecture = architecture
@@ -149,6 +160,17 @@ class Checkpoint:
             raise self.config.error(f"the weights include {name!r:.100}, which is not supported in {self.architecture}")
         return found
 
+    def modules(self, layers: list[str]) -> list[str]:
+        """The names that modules may have in a block with these linear `layers`, such as "attn_q".
+
+        Of two names for the same weight, a new adapter uses the first.
+        """
+        return list(dict.fromkeys([*reversed(self.names), *USUAL]))
+
+    def is_published_with_tower(self) -> bool:
+        """Whether a checkpoint with these `settings` usually has a tower, which its GGUF file does not say."""
+        return False
+
     def row_order(self, name: str, n: int) -> Order:
         """The order in which GGUF holds the `n` outputs of a weight or its bias, or None if it is the checkpoint's."""
         return None
@@ -166,6 +188,8 @@ class Checkpoint:
         if name.endswith("ffn_gate_up_exps.weight") and len(tensor.ne) == 3:  # llama.cpp runs halves in any family
             halves = {"gate": slice(tensor.ne[1] // 2), "up": slice(tensor.ne[1] // 2, None)}
             return {name.replace("gate_up", part): tensor.take(rows, 1) for part, rows in halves.items()}
+        if self.transposed and name.startswith("blk.") and len(tensor.ne) == 2:
+            tensor = tensor.transposed()
         if "conv" in name and tensor.ne[1:-1] == (1,):  # each channel has its own kernel
             tensor = tensor.reshaped(tensor.ne[0], tensor.ne[2])
         rows = self.row_order(name, tensor.ne[-1])

@@ -15,7 +15,7 @@ _NAME = re.compile(
 )
 
 # The gguf package takes a tenth of a second to import, which the most common models are spared.
-_USUAL = {
+USUAL = {
     "embed_tokens": "token_embd",
     "norm": "output_norm",
     "lm_head": "output",
@@ -26,6 +26,7 @@ _USUAL = {
     **{f"self_attn.{part}_norm": f"attn_{part}_norm" for part in "qk"},
     **{f"mlp.{part}_proj": f"ffn_{part}" for part in ("gate", "up", "down")},
     **{f"mlp.experts.{part}_proj": f"ffn_{part}_exps" for part in ("gate", "up", "gate_up", "down")},
+    **{f"mlp.shared_experts.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
     "mlp.gate": "ffn_gate_inp",
 }
 
@@ -45,7 +46,7 @@ def gguf_name(name: str, own: Mapping[str, str], architecture: str) -> str | Non
     block = "" if layer is None else f"blk.{int(layer)}."
     if suffix is None and module in own:
         return block + own[module]
-    found = own.get(module) or _USUAL.get(module)
+    found = own.get(module) or USUAL.get(module)
     if found is None:
         known = _package_names(architecture)
         first = module if layer is None else f"{stack}.0.{module}"

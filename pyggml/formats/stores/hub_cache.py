@@ -31,6 +31,14 @@ def repo_folder(repo: str, cache: Path | None = None) -> Path:
     return (cache or cache_folder()) / ("models--" + repo.replace("/", "--"))
 
 
+def repo_of(path: Path) -> str | None:
+    """The hub id of the repository that has this file at its top, if the file is in a cache."""
+    root = path.parent.parent.parent  # CACHE/models--OWNER--NAME/snapshots/REVISION/FILE
+    if not root.name.startswith("models--"):
+        return None
+    return root.name.removeprefix("models--").replace("--", "/")
+
+
 def listing_path(snapshot: Path) -> Path:
     """Where pyggml keeps the names of a commit's files, one to a line."""
     return snapshot.parents[1] / ".pyggml-files-v1" / snapshot.name
