@@ -15,7 +15,7 @@ from pyggml.graph.gradients.rules import RULES
 from pyggml.graph.gradients.stages import Stages, Workspace
 from pyggml.graph.graph import Graph
 from pyggml.graph.leaves import new_tensor, tensor
-from pyggml.graph.ops.losses import token_losses
+from pyggml.graph.ops.training import token_losses
 from pyggml.graph.tensor import Tensor
 from pyggml.graph.types import F32, I32
 from pyggml.nn.step import HIDDEN
