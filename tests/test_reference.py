@@ -30,6 +30,8 @@ SECTIONS = {
     "ops.recurrent": "Recurrent layers",
     "ops.convolution": "Convolutions",
     "ops.resampling": "Pooling and scaling",
+    "gradients.backward": "Gradients",
+    "ops.training": "Training",
     "ops.custom": "Custom ops",
 }
 

@@ -72,7 +72,7 @@ def test_every_op_is_in_the_table_or_has_a_test_of_its_own():
 
 def test_functions_have_ggmls_names_and_parameters():
     ours_alone = {"causal_conv", "constant", "delta_rule", "diag_mask_inf", "load", "quantize", "read_gguf", "tensor"}
-    ours_alone |= {"grad", "selective_scan"}
+    ours_alone |= {"finetune", "grad", "selective_scan"}
     renamed = {"mul_mat_id": {"as": "experts"}, "reshape": {"b": "ne"}}
     for name in {name for name in gg.__all__ if name.islower()} - ours_alone:
         theirs = [
