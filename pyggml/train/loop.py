@@ -56,8 +56,14 @@ class Loop:
         self._n_threads = n_threads
         self._learner = Learner(adapter, n_threads)
         self._settings = np.zeros(7, np.float32)  # as `opt_step_adamw` takes them
-        operands = (values, self._learner.gradients, self.state.first_moments, self.state.second_moments)
-        self._adamw = Graph(ops.opt_step_adamw(*map(tensor, operands), tensor(self._settings)))
+        step = ops.opt_step_adamw(
+            tensor(values),
+            tensor(self._learner.gradients),
+            tensor(self.state.first_moments),
+            tensor(self.state.second_moments),
+            tensor(self._settings),
+        )
+        self._adamw = Graph(step)
 
     @property
     def n_done(self) -> int:
@@ -72,8 +78,8 @@ class Loop:
         gradients[:] = 0
         total = 0.0
         for lesson in batch:
-            for example in lesson:
-                total += self._learner.add_gradients(example.ids, example.counted, weight)
+            for ids, counted in lesson:
+                total += self._learner.add_gradients(ids.tolist(), counted.tolist(), weight)
         _check("loss", total)
 
         norm = math.sqrt(np.einsum("i,i", gradients, gradients, dtype=np.float64))
@@ -106,7 +112,7 @@ class Loop:
         self.is_updating = False
 
     def _mean_loss(self, lessons: Sequence[Lesson]) -> float:
-        total = sum(self._learner.loss(example.ids, example.counted) for lesson in lessons for example in lesson)
+        total = sum(self._learner.loss(ids.tolist(), counted.tolist()) for lesson in lessons for ids, counted in lesson)
         _check("loss", total)
         return total / n_counted(lessons)
 
