@@ -25,8 +25,8 @@ from tests.conftest import downloaded
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = sorted(set(ROOT.glob("examples/*.py")) - {ROOT / "examples/whisper.py"})  # which has tests of its own
-# By tests/runtime/test_docs.py, tests/server/test_pictures.py and a test of its own here.
-RUN_ELSEWHERE = ("kv-cache.md", "python.md", "pictures.md", "every-day.md")
+# By tests/runtime/test_docs.py, tests/server/test_pictures.py and tests of their own here.
+RUN_ELSEWHERE = ("kv-cache.md", "python.md", "pictures.md", "every-day.md", "finetuning.md")
 SERVER = "http://127.0.0.1:8080"
 
 # What each example must print, as a regular expression. A new example needs a line here.
@@ -42,6 +42,7 @@ PRINTS = {
     "kv_prefix_views": rf"extension at byte {100 * 2 * 64 * 2}\n.*two: (1\.\de-03|\d\.\de-0[4-9]|0\.0e\+00)\n",
     "semantic_search": r"^ *-?\d+\.\d\d  Bread rises because yeast.*\n.*\n.*\n$",
     "attention_map": r"(layer \d+, head \d gives [7-9]\d% .*\n){3}wrote attention_map.png",
+    "attribution": r"(?s)after layer 11: 1\.00 exactly, (0\.9|1\.0)\d estimated, at 'to'.*wrote attribution.png",
     "chat": r"Paris",
     "custom_op": r"both agree: True\nthe first row ends at 1.000",
     "first_graph": r"step 0: y = \[[\d. ]+\]\nstep 1: y = \[[\d. ]+\]",  # its numbers have a test of their own
@@ -50,6 +51,7 @@ PRINTS = {
         "The computer is a machine that can perform complex calculations, "
         "and it can perform these calculations in a way\n"
     ),
+    "train_network": r"final loss 0\.0\d\d, with (99|100)% of the points right",
     "lora": r"base: (.*)\nadapted: (?!\1$)",
     "head_ablation": r"with all heads: 2.53\nwithout layer 8, head 10: -0.99\n",
     "patching": r"after layer 0: 1.00 at token 9, 'John'\n(?s:.*)after layer 9: 0.98 at token 13, 'to'\n",
@@ -132,12 +134,22 @@ def test_code_on_a_page_runs(run, page, tmp_path, request):
 @pytest.mark.slow
 def test_the_page_for_every_day_can_be_followed(run, smollm, tmp_path):
     downloaded("sentence-transformers/all-MiniLM-L6-v2")
-    page = ROOT / "docs/every-day.md"
+    printed = follow(ROOT / "docs/every-day.md", run, tmp_path)
+    assert "all-MiniLM-L6-v2" in printed[-1]
+
+
+@pytest.mark.slow
+def test_the_page_on_fine_tuning_can_be_followed(run, smollm, tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    follow(ROOT / "docs/finetuning.md", run, tmp_path)
+
+
+def follow(page, run, tmp_path):
+    """Runs a page's commands, and then its code against the last one's server. Gives what the others printed."""
     lines = "".join(blocks(page, "sh")).replace("\\\n", "").replace("~", tmp_path.as_posix()).splitlines()
     *first, serve = ([sys.executable, "-m", *shlex.split(line)] for line in lines if line.startswith("pyggml"))
-    printed = [subprocess.run(command, capture_output=True, text=True, check=True).stdout for command in first]
-    assert "all-MiniLM-L6-v2" in printed[-1]
-    with subprocess.Popen([*serve, "--port", "0"], stderr=subprocess.PIPE, text=True) as server:
+    done = [subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True) for command in first]
+    with subprocess.Popen([*serve, "--port", "0"], cwd=tmp_path, stderr=subprocess.PIPE, text=True) as server:
         try:
             url = next(line for line in server.stderr if line.startswith("the chat page")).split()[-1]
             (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")).replace(SERVER, url), "utf-8")
@@ -147,6 +159,7 @@ def test_the_page_for_every_day_can_be_followed(run, smollm, tmp_path):
             server.communicate()
     for output in blocks(page, "output"):
         assert output.strip() in printed
+    return [command.stdout for command in done]
 
 
 def test_the_servers_page_has_code_that_talks_to_it():
@@ -167,9 +180,10 @@ def test_the_additions_that_the_docs_describe_pass_the_op_tests(tmp_path):
     (member,) = re.findall(r"`(TQ2_0 = .*?)`", page)
     types.write_text(types.read_text("utf-8").replace("    F32 = 0", f"    {member}\n    F32 = 0"), "utf-8")
 
-    command = [sys.executable, "-m", "pytest", "-q", "tests/cpu/test_ops.py", "-k", "cumsum or cast-TQ2_0"]
+    tests = ["tests/cpu/test_ops.py", "tests/cpu/test_op_gradients.py"]
+    command = [sys.executable, "-m", "pytest", "-q", *tests, "-k", "cumsum or cast-TQ2_0"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, encoding="utf-8")
-    assert re.search(r"^2 passed", done.stdout, re.MULTILINE), done.stdout + done.stderr
+    assert re.search(r"^4 passed", done.stdout, re.MULTILINE), done.stdout + done.stderr
 
 
 @pytest.fixture(scope="module")

@@ -76,20 +76,21 @@ def _check_other_writes(order: Sequence[Tensor], gradients: Sequence[Tensor]) ->
     origins = [Origin(*gradient.params) for gradient in gradients]
     loss, own_writes, _ = origins[0]
     ours = set(depth_first([loss, *gradients], set()))
-    varying = {origin.variable for origin in origins}
-    variables = {_memory(variable) for variable in varying}
+    variables = {_memory(origin.variable) for origin in origins}
+    varying = set(variables)  # the memory whose values come from them
     used: set[Tensor] = set()
     spoilt: dict[Tensor, Tensor] = {}  # memory, and the write after which our nodes must not read it
     for node in order:
-        is_view = node.op in VIEW_OPS
-        if node in ours and node.src and not is_view:
+        if not node.src or node.op in VIEW_OPS:
+            continue
+        if node in ours:
             for memory in map(_memory, (node, *node.src)):
                 if memory in spoilt:
                     raise Error(_spoilt_message(loss, spoilt[memory], memory))
                 used.add(memory)
-        is_varying = node.op != "gradient" and any(s in varying or _memory(s) in varying for s in node.src)
+        is_varying = node.op != "gradient" and not varying.isdisjoint(map(_memory, node.src))
         if is_varying:
-            varying.add(node)
+            varying.update(map(_memory, (node, *overwritten_by(node))))
         for memory in map(_memory, () if node in own_writes else overwritten_by(node)):
             is_hidden_path = is_varying and memory not in variables
             if memory in used or is_hidden_path:

@@ -67,7 +67,10 @@ def is_in_a_graph(tensor: Tensor) -> bool:
 
 
 class Graph:
-    """The work behind some outputs. The result is as if its `nodes` ran one by one, in that order."""
+    """The work behind some outputs. The result is as if its `nodes` ran one by one, in that order.
+
+    Planning moves the results of `grad` up, ahead of any write that would change what they read.
+    """
 
     def __init__(self, *outputs: Tensor, _arena: Arena | None = None) -> None:
         self.nodes: list[Tensor] = []

@@ -14,8 +14,12 @@ from pyggml.graph.storage import Arena
 from pyggml.graph.types import FLOATS, INTEGERS
 from tests.cpu import op_table
 from tests.cpu.test_ops import GUARD, laid_out
+from tests.graph.test_empty import emptied
 
 pytestmark = pytest.mark.slow
+
+CASES = [case for case in op_table.CASES if any(input.type in FLOATS for input in case.inputs)]
+ONE_OF_EACH_OP = list({case.name.split("-")[0]: case for case in reversed(CASES)}.values())
 
 N_DIRECTIONS = 3
 STEP = 1e-6
@@ -49,11 +53,7 @@ def limit_for(result):
     return max([LIMIT, *(LIMIT_AFTER_ROUNDING.get(node.type, LIMIT) for node in computed)])
 
 
-def has_floats(case):
-    return any(input.type in FLOATS for input in case.inputs)
-
-
-@pytest.mark.parametrize("case", filter(has_floats, op_table.CASES), ids=lambda case: case.name)
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_gradients_equal_finite_differences(case, monkeypatch):
     rounded = op_table.rounded
     monkeypatch.setattr(op_table, "rounded", lambda x, type: rounded(x, type) if type in INTEGERS else x)
@@ -83,3 +83,19 @@ def test_gradients_equal_finite_differences(case, monkeypatch):
             got = np.array([first.ravel() @ direction.ravel() for direction in directions[index]])
             want = np.zeros(N_DIRECTIONS) if result.type in INTEGERS else np.array(slopes[index])
             assert np.square(got - want).sum() <= limit_for(result) * np.square(want).sum(), (index, layout, got, want)
+
+
+@pytest.mark.parametrize("case", ONE_OF_EACH_OP, ids=lambda case: case.name)
+def test_a_result_of_empty_operands_has_gradients(case):
+    drawn = [input.make(np.random.default_rng(0)) for input in case.inputs]
+    for size in {1, *(n for input in case.inputs for n in input.ne)}:
+        operands = list(emptied(case, drawn, size))
+        try:
+            loss = gg.sum(case.build(gg, *operands).cast(gg.F32))
+            float(loss)
+        except gg.ShapeError:
+            continue
+        wanted = [operand for operand in operands if operand.type in FLOATS]
+        gradients = gg.grad(loss, wanted)
+        graph = gg.Graph(*gradients).compute(n_threads=2)
+        assert [graph[gradient].shape for gradient in gradients] == [operand.shape for operand in wanted]

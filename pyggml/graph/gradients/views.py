@@ -85,7 +85,7 @@ def _is_dense(window: Window) -> bool:
 
 
 def across_gaps(leaf: Tensor, view: Tensor, g: Tensor) -> Tensor:
-    """A leaf's gradient from that of a view which `holder_of` found no window for. What falls in the gaps is dropped."""
+    """A leaf's gradient from that of a view for which `holder_of` has no window. What falls in gaps is dropped."""
     layout = Window.of(leaf)
     return through(view_back((layout.end, 1, 1, 1), [g], [Window.of(view)]), layout)
 

@@ -44,7 +44,7 @@ class PureGraph:
         self.writes = frozenset(self._versions)
 
     def counterpart(self, tensor: Tensor) -> Tensor:
-        """What stands for a tensor here. Memory is as it was at first, unless the tensor comes from a write's result."""
+        """What stands for a tensor here. Memory is as it was at first, unless the tensor is from a write's result."""
         base = tensor.base or tensor
         root = tensor
         while root.op in VIEW_OPS:

@@ -157,9 +157,8 @@ def _padded(op: str, a: Tensor, before: Four, after: Four) -> Tensor:
 
 def arange(start: float, stop: float, step: float = 1.0) -> Tensor:
     """`start`, `start + step` and so on, short of `stop`: F32 `[ceil((stop - start) / step)]`."""
-    start, stop, step = map(number, (start, stop, step))
     with np.errstate(all="ignore"):  # counted in F32, or the last step could fall on the other side than in ggml
-        count = (np.float32(stop) - np.float32(start)) / np.float32(step)
+        count = (np.float32(number(stop)) - np.float32(number(start))) / np.float32(number(step))
     if not 0 <= count < math.inf:
         raise ShapeError(f"arange: steps of {step} never lead from {start} to {stop}")
-    return raw_tensor(F32, sizes("arange", F32, (math.ceil(count),)), "arange", (), (start, step))
+    return raw_tensor(F32, sizes("arange", F32, (math.ceil(count),)), "arange", (), (float(start), float(step)))
