@@ -129,6 +129,8 @@ def _work(node: Tensor) -> tuple[int, int]:
             operations = 2 * weights.ne[1] * node.nelements
         case "flash_attn_ext", (q, k, v, *_):
             operations = 2 * (k.ne[0] + v.ne[0]) * k.ne[1] * q.nelements // q.ne[0]
+        case "flash_attn_ext_back", (_, _, q, k, v, *_):
+            operations = 2 * (3 * k.ne[0] + 2 * v.ne[0]) * k.ne[1] * q.nelements // q.ne[0]
         case "get_rows", (rows, _):
             operations = node.nelements
             sizes[0] = sizes[0] * node.ne[1] // rows.ne[1]

@@ -104,7 +104,10 @@ def _from_zeros(recurrence: _Recurrence, cache: LayerCache, size: int) -> Tensor
     whole = recurrence.op(*recurrence.operands, no_states, shared.inputs.reads, shared.inputs.writes)
     name = f"{recurrence.state_name}-{cache.index}"
     n_tokens = shared.inputs.reads.ne[0]
-    shared.tensors[name] = new_tensor(F32, *recurrence.state_shape, n_tokens, name=name)
+    all_shape: tuple[int, ...] = (*recurrence.state_shape, n_tokens)
+    all_zeros = ops.repeat_4d(tensor(0.0), *all_shape)  # lazy, since it is large
+    all_zeros.name = name
+    shared.tensors[name] = all_zeros
     if not shared.watches(name):
         result, _ = pure(whole, no_states)
         return result
@@ -130,7 +133,7 @@ def _from_zeros(recurrence: _Recurrence, cache: LayerCache, size: int) -> Tensor
         late_result, state = by_halves(late, count - half, state)
         return ops.concat(early_result, late_result, result_dim), state
 
-    result, _ = by_halves((*recurrence.operands, shared.tensors[name]), n_tokens, new_tensor(F32, size))
+    result, _ = by_halves((*recurrence.operands, all_zeros), n_tokens, new_tensor(F32, size))
     return result
 
 

@@ -12,8 +12,9 @@ _ENOUGH_CELLS = 4096  # in all crews together, for many threads to share
 
 
 def _n_crews(q: Tensor, k: Tensor) -> int:
-    """In how many parts the kernel gives the gradients of K and V: one for each KV head, unless that is too little work
-    to share. Only shapes decide, since the parts change the order of a sum.
+    """The parts in which the kernel gives the gradients of K and V: one for each KV head, or more if those are few.
+
+    Only shapes decide, since the parts change the order of a sum.
     """
     _, n_kv, n_head_kv, _ = k.ne
     _, _, n_head, n_batches = q.ne

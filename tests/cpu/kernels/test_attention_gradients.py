@@ -52,7 +52,9 @@ def assert_matches(got, reference, arrays, g):
         above = reference(*arrays[:index], arrays[index] + step, *arrays[index + 1 :])
         below = reference(*arrays[:index], arrays[index] - step, *arrays[index + 1 :])
         want = np.sum((above - below) * g) / 2
-        assert gradient.ravel() @ step.ravel() == pytest.approx(want, abs=1e-10 * (1 + float(np.linalg.norm(gradient)))), index
+        assert gradient.ravel() @ step.ravel() == pytest.approx(
+            want, abs=1e-10 * (1 + float(np.linalg.norm(gradient)))
+        ), index
 
 
 @pytest.mark.parametrize("softcap", [0.0, 2.0])

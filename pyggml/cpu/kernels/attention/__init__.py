@@ -86,29 +86,42 @@ def _split(plan: Plan, method: Method, q: Tensor, k: Tensor, nanoseconds: float)
     return n_head_parts, max(n_parts, 1)
 
 
-def _in_a_window(plan: Plan, q: Tensor, k: Tensor, v: Tensor) -> Method:
-    """The threads decide only the size of a crew, which changes no bit of the result."""
-    group = q.ne[2] // k.ne[2]
-    largest = _together(WIDE, group, k.ne[0] + v.ne[0]).crew
-    n_blocks = -(-q.ne[1] // WIDE) * q.ne[2] * q.ne[3]
-    affordable = min(largest, n_blocks // (4 * plan.n_threads))
-    crew = max((n for n in range(1, affordable + 1) if group % n == 0), default=1)
-    return Method(1.0, WIDE, crew, WIDE)
+def _attend_in_window(plan: Plan, node: Tensor, scoring: Scoring) -> Tensor:
+    """As `_attend`, always in one part. The threads decide only the size of a crew, which changes no bit."""
+    q = dense(plan, node.src[0])
+    k, v = (dense(plan, x, x.type) for x in node.src[1:3])
+    _, n_tokens, n_head, n_batches = q.ne
+    _, slopes, sinks = bias_of(plan, scoring, node.src[3:], n_tokens, q)
+    group = n_head // k.ne[2]
+    width = k.ne[0] + v.ne[0]
+    n_blocks = -(-n_tokens // WIDE) * n_head * n_batches
+    largest = min(_together(WIDE, group, width).crew, n_blocks // (4 * plan.n_threads))
+    crew = max((n for n in range(1, largest + 1) if group % n == 0), default=1)
+
+    lists = plan.shared(window_lists, n_tokens, scoring.window, Banding(WIDE, 2 * WIDE))
+    ne = n_head, n_tokens * n_batches, 1
+    weights = raw_tensor(F32, (2, *ne), "weights")
+    operands = q, k, v, slopes, sinks, alias(node, (v.ne[0], *ne)), weights
+    settings = scoring.scale, scoring.softcap, scoring.window
+    step = Attention(*operands, *settings, lists.cells, lists.biases, WIDE, 2 * WIDE, crew, n_head // crew)
+    n_scores = n_tokens * n_head * n_batches * scoring.window
+    many_queries.attend(plan, step, WIDE, n_scores * width / 60, rounds=False)
+    return weights
 
 
 def _attend(plan: Plan, node: Tensor, *, in_one_part: bool) -> Tensor:
     """Adds the steps, and gives their `Attention.weights`. With one part, the threads change no bit of the result."""
+    scoring = Scoring(*node.params)
+    if scoring.window:
+        return _attend_in_window(plan, node, scoring)
     q = dense(plan, node.src[0])
     k, v = (dense(plan, x, x.type) for x in node.src[1:3])
-    scoring = Scoring(*node.params)
     mask, slopes, sinks = bias_of(plan, scoring, node.src[3:], k.ne[1], q)
     heads_differ = mask.ne[2] > 1
-    methods = [_in_a_window(plan, q, k, v)] if scoring.window else _methods(q, k, v, heads_differ)
+    methods = _methods(q, k, v, heads_differ)
     n_scores = q.nelements // q.ne[0] * k.ne[1]
     nanoseconds = n_scores * (k.ne[0] + v.ne[0]) / 60 * methods[0].cost
     splits = [_split(plan, method, q, k, nanoseconds) for method in methods]
-    if scoring.window:
-        splits = [(q.ne[2] // methods[0].crew, 1)]
 
     n_parts = 1 if in_one_part else splits[0][1]
     ne = q.ne[2], q.ne[1] * q.ne[3], n_parts
@@ -118,11 +131,7 @@ def _attend(plan: Plan, node: Tensor, *, in_one_part: bool) -> Tensor:
     operands = q, k, v, slopes, sinks, parts, weights, scoring.scale, scoring.softcap, scoring.window
     for (cost, band, crew, block), (n_head_parts, _) in zip(methods, splits, strict=True):
         min_density = cost / methods[-1].cost if cost < methods[-1].cost else 0.0
-        banding = Banding(band, band + block, min_density)
-        if scoring.window:
-            lists = plan.shared(window_lists, q.ne[1], scoring.window, banding)
-        else:
-            lists = plan.shared(visible, mask, q.ne[1], banding, lists)
+        lists = plan.shared(visible, mask, q.ne[1], Banding(band, band + block, min_density), lists)
         if heads_differ:
             n_head_parts = q.ne[2]
         step = Attention(*operands, lists.cells, lists.biases, band, band + block, crew, n_head_parts)

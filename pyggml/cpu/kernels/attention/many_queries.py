@@ -90,7 +90,7 @@ def assignment_of(a: Attention, task: int) -> Assignment:
         end_crew=end_crew,
         cells=seen.cells,
         biases=seen.biases,
-        n_cells=seen.count,
+        n_cells=seen.n_cells,
         n_plain=seen.n_plain,
         group=group,
         first_kv=first_head // group,

@@ -6,7 +6,7 @@ list of every cell, and one table of biases.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,7 @@ class Seen(NamedTuple):
 
     cells: int  # its address
     biases: int  # and that of its biases
-    count: int
+    n_cells: int
     n_plain: int
 
 
@@ -49,13 +49,14 @@ def seen_in_window(a: Attention, band: int) -> Seen:
     n_tokens = a.q.ne[1]
     first_token = band * a.band
     end = at_most(first_token + a.band, n_tokens)
-    first_cell = maximum(first_token - a.window + 1, 0)
+    first_cell: Any = maximum(first_token - a.window + 1, 0)
     slides = a.window < n_tokens
-    reach = select(slides, a.window - 1, 0)
-    is_last = select(end + 1 > n_tokens, 1, 0)
+    reach: Any = select(slides, a.window - 1, 0)
+    is_last: Any = select(end < n_tokens, 0, 1)
+    n_plain: Any = select(slides, 0, first_token)
     return Seen(
         cells=at(a.cells) + 4 * first_cell,
         biases=at(a.biases, first_cell - first_token + reach, is_last),
-        count=(end - first_cell + CELLS - 1) // CELLS * CELLS,
-        n_plain=select(slides, 0, first_token),
+        n_cells=(end - first_cell + CELLS - 1) // CELLS * CELLS,
+        n_plain=n_plain,
     )

@@ -46,7 +46,7 @@ class Strip(NamedTuple):
 
     head: int
     column: int  # in bytes
-    count: int  # of the columns from here on
+    n_columns: int  # from here to the end of a row
     n_rows: int
     place: int  # in a slot, in bytes
     stride: int  # there, from row to row
@@ -104,28 +104,28 @@ def room_for(n_rows: int) -> int:
 @helper
 def _load(s: Strip, to: int, slot: int) -> None:
     for i in range(s.n_rows):
-        store(to + i * PIECE, read(F32, slot + s.place + i * s.stride, 0, s.count))
+        store(to + i * PIECE, read(F32, slot + s.place + i * s.stride, 0, s.n_columns))
 
 
 @helper
 def _save(s: Strip, slot: int, source: int) -> None:
     for i in range(s.n_rows):
-        write(F32, slot + s.place + i * s.stride, 0, row_at(source, i), s.count)
+        write(F32, slot + s.place + i * s.stride, 0, row_at(source, i), s.n_columns)
 
 
 @helper
 def _move_from_slot(s: Strip, adjoint: int, slot: int) -> None:
     for i in range(s.n_rows):
         row = slot + s.place + i * s.stride
-        store(adjoint + i * PIECE, row_at(adjoint, i) + read(F32, row, 0, s.count))
-        write(F32, row, 0, filled(0.0), s.count)
+        store(adjoint + i * PIECE, row_at(adjoint, i) + read(F32, row, 0, s.n_columns))
+        write(F32, row, 0, filled(0.0), s.n_columns)
 
 
 @helper
 def _move_to_slot(s: Strip, slot: int, adjoint: int) -> None:
     for i in range(s.n_rows):
         row = slot + s.place + i * s.stride
-        write(F32, row, 0, row_at(adjoint, i) + read(F32, row, 0, s.count), s.count)
+        write(F32, row, 0, row_at(adjoint, i) + read(F32, row, 0, s.n_columns), s.n_columns)
     clear_bytes(adjoint, s.n_rows * PIECE)
 
 

@@ -47,7 +47,7 @@ def _strip_of(a: ConvolutionBack, head: int, index: int) -> Strip:
 
 @inline
 def _channels(s: Strip, x: Tensor, row: int) -> Vec:
-    return read(F32, at(x, row) + s.column, 0, s.count)
+    return read(F32, at(x, row) + s.column, 0, s.n_columns)
 
 
 @helper
@@ -73,8 +73,8 @@ def _retreat(a: ConvolutionBack, s: Strip, token: int, p: Places) -> None:
             store(p.adjoint + tap * PIECE, g_input)
         else:
             inputs = _channels(s, a.x, token)
-            write(F32, at(a.g_x, token) + s.column, 0, g_input, s.count)
-        write(F32, at(a.g_taps, tap) + s.column, 0, fma(g_out, inputs, _channels(s, a.g_taps, tap)), s.count)
+            write(F32, at(a.g_x, token) + s.column, 0, g_input, s.n_columns)
+        write(F32, at(a.g_taps, tap) + s.column, 0, fma(g_out, inputs, _channels(s, a.g_taps, tap)), s.n_columns)
 
 
 @kernel

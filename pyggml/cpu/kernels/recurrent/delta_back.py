@@ -72,7 +72,7 @@ def _advance(a: DeltaBack, s: Strip, token: int, p: Places) -> None:
     recalled = filled(0.0)
     for i in range(s.n_rows):
         recalled = fma(row_at(p.before, i), number_at(k, i), recalled)
-    error = read(F32, at(a.v, s.head, token) + s.column, 0, s.count) - recalled * decay
+    error = read(F32, at(a.v, s.head, token) + s.column, 0, s.n_columns) - recalled * decay
     change = error * number_at(at(a.beta, token), s.head)
     for i in range(s.n_rows):
         store(p.after + i * PIECE, fma(row_at(p.before, i), decay, change * number_at(k, i)))
@@ -93,7 +93,7 @@ def _retreat(a: DeltaBack, s: Strip, token: int, p: Places) -> None:
     decay = exp(number_at(at(a.g, token), s.head))
     beta = number_at(at(a.beta, token), s.head)
     error = row_at(p.after, s.n_rows)
-    g_out = read(F32, at(a.g_out, s.head, token) + s.column, 0, s.count)
+    g_out = read(F32, at(a.g_out, s.head, token) + s.column, 0, s.n_columns)
 
     g_change = filled(0.0)
     for i in range(s.n_rows):
@@ -104,7 +104,7 @@ def _retreat(a: DeltaBack, s: Strip, token: int, p: Places) -> None:
     add_row_sums(at(a.g_q, s.head, token), p.spare, s.n_rows)
     add_to_number(at(a.g_beta, token), s.head, total(g_change * error))
     g_error = g_change * beta
-    write(F32, at(a.g_v, s.head, token) + s.column, 0, g_error, s.count)
+    write(F32, at(a.g_v, s.head, token) + s.column, 0, g_error, s.n_columns)
 
     change = error * beta
     g_recalled = g_error * -decay

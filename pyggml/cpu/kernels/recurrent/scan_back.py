@@ -88,7 +88,7 @@ def selective_scan_back(has_one_decay: bool) -> Body:
             fetch_piece(at(a.B, group, token + 2) + 4 * i)
         time_step = number_at(at(a.dt, token), s.head)
         _store_decays(a.A, s.head, time_step, p.spare)
-        change = read(F32, at(a.x, s.head, token) + s.column, 0, s.count) * time_step
+        change = read(F32, at(a.x, s.head, token) + s.column, 0, s.n_columns) * time_step
         for i in range(s.n_rows):
             decay = number_at(p.spare, 0 if has_one_decay else i)
             store(p.after + i * PIECE, fma(row_at(p.before, i), decay, change * number_at(b, i)))
@@ -109,8 +109,8 @@ def selective_scan_back(has_one_decay: bool) -> Body:
         exponent_terms = c_terms + room_for(s.n_rows)
         time_step = number_at(at(a.dt, token), s.head)
         _store_decays(a.A, s.head, time_step, p.spare)
-        x = read(F32, at(a.x, s.head, token) + s.column, 0, s.count)
-        g_out = read(F32, at(a.g_out, s.head, token) + s.column, 0, s.count)
+        x = read(F32, at(a.x, s.head, token) + s.column, 0, s.n_columns)
+        g_out = read(F32, at(a.g_out, s.head, token) + s.column, 0, s.n_columns)
 
         change = x * time_step
         g_change = filled(0.0)
@@ -128,7 +128,7 @@ def selective_scan_back(has_one_decay: bool) -> Body:
                 store_terms(exponent_terms, i, g_before * row_at(p.before, i))
         add_row_sums(at(a.g_B, turn, token), b_terms, s.n_rows)
         add_row_sums(at(a.g_C, turn, token), c_terms, s.n_rows)
-        write(F32, at(a.g_x, s.head, token) + s.column, 0, g_change * time_step, s.count)
+        write(F32, at(a.g_x, s.head, token) + s.column, 0, g_change * time_step, s.n_columns)
 
         rates = at(a.A, s.head)
         g_rates = at(a.g_A, s.head)
