@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import pyggml as gg
-from pyggml.cpu.fusion import overwritten_by
+from pyggml.graph.effects import overwritten_by
 from pyggml.graph.order import depth_first
 from pyggml.nn.attention import WEIGHTS
 from pyggml.nn.recurrent import STATES
@@ -22,5 +22,5 @@ def test_it_gives_the_logits_and_writes_to_no_leaf(name, watched, tmp_path):
     folder, want = variants.checkpoint(tmp_path, name)
     logits, _ = uncached_pass(gg.load(folder).network, gg.tensor(variants.TOKENS), {}, watched)
     np.testing.assert_allclose(logits.numpy(), want, atol=1e-3)
-    written = filter(None, map(overwritten_by, depth_first([logits], set())))
+    written = [tensor for node in depth_first([logits], set()) for tensor in overwritten_by(node)]
     assert all((tensor.base or tensor).op != "leaf" for tensor in written)
