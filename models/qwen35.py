@@ -139,6 +139,7 @@ class Checkpoint(nn.Checkpoint):
         "linear_attn.A_log": "ssm_a",
     }
     partial_rope = True
+    blocks_beside_tower = "model.layers"  # AutoModelForCausalLM takes the text model out of such a checkpoint
 
     def keys(self) -> dict[str, Any]:
         config = self.config

@@ -85,7 +85,7 @@ def chosen(modules: list[Module], targets: str | Sequence[str] | None, model_nam
 
 
 def _blocks_module(model: LoadedModel, translation: Checkpoint) -> str:
-    """The name of the blocks' list. A GGUF file does not say whether its checkpoint had a tower, so that is inferred."""
+    """The name of the blocks' list. Whether a GGUF file's checkpoint had a tower must be inferred."""
     files = files_of(model)
     if files.folder:
         return translation.blocks_beside_tower if "text_config" in translation.config else translation.blocks
