@@ -115,7 +115,7 @@ class BeamSearch(Search):
         self.beams = []
         self._extend(Beam((), 0.0, self.sequence), results.logits[0])
         ending = self._branch_out()
-        self._stored.append(self.sequence.release())
+        self._store_sequence()
         return ending
 
     def _accept_branches(self, first: int, results: Results) -> FinishReason | None:

@@ -123,11 +123,15 @@ class Strategy(ABC):
         if failed:
             for sequence in filter(None, [self.sequence, *self._stored]):
                 sequence.discard()
+        self._store_sequence()
+        self._looking.stop()
+
+    def _store_sequence(self) -> None:
+        """Empties it. Its cells stay as a prefix, and its prompt on disk."""
         if on_disk := self._on_disk:
             self._on_disk = None
             on_disk.save(self._marks, ending=True)
         self._stored.append(self.sequence.release())
-        self._looking.stop()
 
     def _catch_up(self, room: int) -> Run | None:
         """The next of the tokens that are not in the cache, unless they wait for the tower."""

@@ -64,6 +64,8 @@ class HeadRunner:
         n_wanted = 0
         for run in runs:
             cells = self._store.full.sequences[run.seq]
+            if not self.has_cache:  # only wanted rows get a state, and another text's must not be saved with this one
+                self._states.rows()["k"][cells[len(cells) - len(run.tokens) :]] = 0
             for index in range(len(cells) - len(run.tokens), len(cells)):
                 self._cells_before.items[row] = cells[max(index - 1, 0)]
                 row += 1

@@ -5,6 +5,7 @@ import itertools
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import pyggml as gg
 from pyggml.formats import open_model
@@ -110,6 +111,36 @@ def two_guesses(context, tokens, forced):
     runner = decoder_of(context).head
     graphs = runner.guesses(0, tokens[-1], 2, runner.head.output, [forced] * 384, Outputs(n_best=1))
     return np.concatenate([graph.logits().copy() for graph in graphs])
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_a_saved_state_holds_nothing_of_a_text_that_had_its_cells_before(name, asked, tmp_path):
+    def saved_after(earlier):
+        llm = drafting(name)
+        llm.generate([earlier], max_tokens=20, **GREEDY)
+        llm.forget()
+        llm.generate(PROMPT, max_tokens=1)
+        llm.context.save(tmp_path / "state")
+        return safetensors.numpy.load((tmp_path / "state").read_bytes())
+
+    one = saved_after(5)
+    other = saved_after(6)
+    for key in one:
+        np.testing.assert_array_equal(one[key], other[key], key)
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_a_head_works_with_prompts_on_disk_beams_and_a_full_cache(name, asked, tmp_path):
+    prompt = random_tokens(300, 1)
+    plain = gg.LLM(model(name), draft=False, **EXACT | {"n_ctx": 320})
+    want = plain.generate(prompt, max_tokens=10, **GREEDY)
+    with drafting(name, prompt_cache=tmp_path, n_ctx=320) as llm:
+        beams = [each.beam_search(prompt, n_beams=3, max_tokens=4) for each in (plain, llm)]
+    assert [beam.token_ids for beam in beams[0]] == [beam.token_ids for beam in beams[1]]
+    with drafting(name, prompt_cache=tmp_path, n_ctx=320) as llm:
+        done, _ = llm.generate_batch([prompt, prompt[:280] + [7] * 15], max_tokens=10, **GREEDY)
+    assert (done.cached_tokens, done.token_ids) == (299, want.token_ids)
+    assert asked
 
 
 def test_an_assistants_second_guess_is_that_of_transformers():
