@@ -283,6 +283,41 @@ for seed in range(5, 15):
     assert_same(done, answer("llama", None, prompt))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "start",
+    [
+        "threading.Thread(target=lambda: threading.main_thread().join() or work()).start()",
+        pytest.param(
+            "multiprocessing.get_context('fork').Process(target=work).start()",
+            marks=pytest.mark.skipif(sys.platform != "linux", reason="it forks"),
+        ),
+    ],
+    ids=["after the main thread", "in a forked child"],
+)
+def test_it_is_read_and_written_by_work_that_the_main_thread_leaves_running(start, tmp_path):
+    answer("llama", tmp_path, PROMPT[:300])
+    script = f"""
+import asyncio, multiprocessing, threading
+import pyggml as gg
+llm = gg.LLM({str(REFERENCE / "llama" / "model.gguf")!r}, prompt_cache={str(tmp_path)!r}, **{EXACT})
+llm.generate([5], max_tokens=1)
+
+async def ask():
+    *_, done = [event async for event in llm.stream({PROMPT}, max_tokens=1).events()]
+    print(done.cached_tokens)
+
+def work():
+    asyncio.run(ask())
+    llm.close()
+
+{start}
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    assert result.stdout == "300\n", result.stderr
+    assert answer("llama", tmp_path).cached_tokens == 699
+
+
 def test_version_1_opens(tmp_path):
     folder = shutil.copytree(VERSION_1, tmp_path / "cache")
     options = {"type_k": "f16", "type_v": "f16"}

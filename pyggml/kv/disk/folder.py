@@ -12,6 +12,7 @@ import logging
 import os
 import re
 import time
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -22,6 +23,8 @@ from numpy.typing import NDArray
 
 from pyggml.errors import Error
 from pyggml.system.atomic import replacing
+from pyggml.system.forking import at_fork
+from pyggml.system.pools import submit
 
 PREFIX = "pyggml1-"
 MAX_PENDING_BYTES = 1 << 30  # of copies that wait for a slow disk; no stream waits for it
@@ -56,9 +59,14 @@ class Folder:
     def __init__(self, path: str | os.PathLike[str], max_bytes: int) -> None:
         self.path = prepared_folder(path)
         self._max_bytes = max_bytes
+        self._has_warned = False
+        self.reset()
+        _all.add(self)
+
+    def reset(self) -> None:
+        """Forgets the writer's thread and its work, as a forked child must."""
         self._writer = ThreadPoolExecutor(1, "pyggml-prompt-cache")  # Python waits for it at exit
         self._pending: dict[str, int] = {}  # the size of each entry that has yet to be written
-        self._has_warned = False
 
     @property
     def is_behind(self) -> bool:
@@ -98,7 +106,7 @@ class Folder:
     def read_each(self, names: Sequence[str], *arrays: str) -> Iterator[list[NDArray[Any]]]:
         """As `read`, for one entry after another. The next is read and checked while the caller works on one."""
         with ThreadPoolExecutor(1) as reader:
-            readings = (reader.submit(self.read, name, *arrays) for name in names)
+            readings = (submit(reader, self.read, name, *arrays) for name in names)
             for reading, _ in itertools.pairwise(itertools.chain(readings, [None])):
                 assert reading
                 yield reading.result()
@@ -113,11 +121,11 @@ class Folder:
     def write(self, name: str, arrays: Mapping[str, NDArray[Any]], needs: Sequence[str] = ()) -> None:
         """Returns at once. The entry is of no use without those that it `needs`, each of which needs those before."""
         self._pending[name] = sum(array.nbytes for array in arrays.values())
-        self._later(self._write, name, arrays, needs)
+        submit(self._writer, self._write, name, arrays, needs)
 
     def touch(self, names: Sequence[str]) -> None:
         """Notes that these entries, each of which needs those before, are in use."""
-        self._later(self._touch, names)
+        submit(self._writer, self._touch, names)
 
     def close(self) -> None:
         """Waits until all is written."""
@@ -125,10 +133,6 @@ class Folder:
 
     def _file(self, name: str) -> Path:
         return self.path / f"{PREFIX}{name}.npz"
-
-    def _later(self, *call: Any) -> None:
-        with contextlib.suppress(RuntimeError):  # it is closed, or Python is ending
-            self._writer.submit(*call)
 
     # The rest runs in the writer's thread.
 
@@ -167,3 +171,12 @@ class Folder:
             if total > self._max_bytes:
                 with contextlib.suppress(OSError):
                     (self.path / file).unlink()
+
+
+def _reset_all() -> None:
+    for folder in _all:
+        folder.reset()
+
+
+_all = weakref.WeakSet[Folder]()
+at_fork(after_in_child=_reset_all)

@@ -17,6 +17,7 @@ from typing import NamedTuple, TypeVar
 
 from pyggml.runtime.engine.scheduler import Scheduler
 from pyggml.system.forking import at_fork
+from pyggml.system.pools import submit
 
 N_ENCODERS = 2  # so that one long prompt holds up no other; more would only take the GIL from the loop
 
@@ -48,7 +49,7 @@ class Driver:
         """Runs what comes before a request's first step."""
         with self._lock:
             self._encoders = self._encoders or ThreadPoolExecutor(N_ENCODERS, "pyggml-encode")
-            return self._encoders.submit(work)
+            return submit(self._encoders, work)
 
     def run_until(self, is_met: Callable[[], bool]) -> Future[None]:
         """Runs steps until the condition holds, which must be so at the latest when some request has ended."""
