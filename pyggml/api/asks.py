@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
 
 from pydantic import AliasChoices, Field, ValidationError
 
@@ -16,6 +16,9 @@ from pyggml.api.fields import Fields
 from pyggml.api.history import History
 from pyggml.runtime import LLM
 from pyggml.runtime.embed.encoder import Encoder
+
+if TYPE_CHECKING:
+    from pyggml.api.models import Header
 
 Json = dict[str, Any]
 
@@ -39,22 +42,28 @@ class Served:
     def llm(self) -> LLM:
         """The model, if it generates."""
         if not isinstance(self.model, LLM):
-            raise ApiError(
-                404, f"{self.name} is an encoder, which only embeds or ranks; see /v1/embeddings and /v1/rerank"
-            )
+            raise _cannot_generate(self.name)
         return self.model
 
     @property
     def encoder(self) -> Encoder:
         """The model, if it embeds or ranks."""
         if isinstance(self.model, LLM):
-            raise ApiError(404, f"{self.name} generates text; serve an embedding model or a reranker for this route")
+            raise _cannot_encode(self.name)
         return self.model
 
     @property
     def max_tokens(self) -> int:
         """The most tokens in a prompt with its answer, or in an encoder's text."""
         return self.model.max_length if isinstance(self.model, LLM) else self.model.max_tokens
+
+
+def _cannot_generate(name: str) -> ApiError:
+    return ApiError(404, f"{name} is an encoder, which only embeds or ranks; see /v1/embeddings and /v1/rerank")
+
+
+def _cannot_encode(name: str) -> ApiError:
+    return ApiError(404, f"{name} generates text; serve an embedding model or a reranker for this route")
 
 
 class Reply:
@@ -102,6 +111,11 @@ class Ask(Fields):
         """Whether the client wants `chunks`."""
         return False
 
+    def check_model(self, name: str, header: Header) -> None:
+        """Refuses a model of the wrong kind before it is loaded, so that no other has to go for nothing."""
+        if self.needs_encoder and header.generates:
+            raise _cannot_encode(name)
+
     def reply(self, served: Served) -> Reply:
         """Encodes the prompts and queues them. Whatever is wrong with the request is raised here."""
         raise NotImplementedError
@@ -146,6 +160,10 @@ class SamplingAsk(Ask):
     @property
     def is_streamed(self) -> bool:
         return self.stream
+
+    def check_model(self, name: str, header: Header) -> None:
+        if not header.generates:
+            raise _cannot_generate(name)
 
     def sampling(self, choice: int = 0) -> Json:
         """Keywords for `LLM.stream`. None leaves a value to the model's defaults."""

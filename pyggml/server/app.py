@@ -162,9 +162,8 @@ class Service:
     def _handler(self, kind: type[Ask]) -> Callable[[Request], Awaitable[Response]]:
         async def handle(request: Request) -> Response:
             body = await read_body(request, self._max_length or ANY_MODELS_TOKENS)
-            if (
-                kind.needs_encoder and self._models.only
-            ):  # for another model the route does not exist, whatever the body
+            # For another model the route does not exist, whatever the body.
+            if kind.needs_encoder and self._models.only:
                 _ = Served(self._models.only, self._models.find("").name).encoder
             if self._closing:
                 raise ApiError(503, "the server is shutting down")
@@ -177,7 +176,7 @@ class Service:
 
     @contextlib.contextmanager
     def _borrowed(self, body: bytes, path: str, ask: Ask, has_left: Callable[[], bool]) -> Iterator[Served]:
-        with self._models.lend(ask.model, needs_encoder=ask.needs_encoder, has_left=has_left) as (name, model):
+        with self._models.lend(ask, has_left) as (name, model):
             served = Served(model, name, self._separate_reasoning, self._history)
             check_body(body, path, served.max_tokens)
             yield served

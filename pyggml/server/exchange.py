@@ -35,8 +35,8 @@ _LOG = logging.getLogger("pyggml.server")
 
 # Lends the model that a request names. While it has to wait for it, it keeps asking whether the client has left.
 Borrow = Callable[[Ask, Callable[[], bool]], AbstractContextManager[Served]]
-# Unloads the model of that name unless it is in use, and tells how things stand then.
-Unload = Callable[[str], Offer]
+# Unloads the model that a request names unless it is in use, and tells how things stand then.
+Unload = Callable[[Ask], Offer]
 
 
 class Exchange(Response):
@@ -147,9 +147,8 @@ class Exchange(Response):
     def _keep_alive(self) -> None:
         if writer := self._writer:
             writer.keep_alive()
-        elif (
-            self._stream_has_begun and not self._tally
-        ):  # there is no reply to make an event of, so this is what parsers skip
+        elif self._stream_has_begun and not self._tally:
+            # There is no reply to make an event of, so this is what parsers skip.
             has_events = WRITERS[self._kind].media_type == "text/event-stream"
             self._events.put_nowait(b": waiting for the model\n\n" if has_events else b" ")
 
@@ -193,11 +192,11 @@ class Exchange(Response):
         if not (isinstance(ask, OllamaAsk) and ask.unloads):
             return self._answer_on_loan(ask)
         if isinstance(ask, AnsweringAsk) and ask.is_empty:  # so nothing is loaded for it
-            offer = self._unload(ask.model)
+            offer = self._unload(ask)
             return json_response(ask.notice(offer.name, is_loaded=offer.is_loaded).whole())
         whole = self._answer_on_loan(ask)
         with contextlib.suppress(ApiError):  # the model may be off the list by now
-            self._unload(ask.model)
+            self._unload(ask)
         return whole
 
     def _answer_on_loan(self, ask: Ask) -> Response | None:

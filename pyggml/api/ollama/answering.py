@@ -12,6 +12,7 @@ from pydantic import Field
 
 from pyggml.api.answers import Answers
 from pyggml.api.asks import Json, Reply, Served
+from pyggml.api.models import Header
 from pyggml.api.ollama.asks import OllamaAsk, nanoseconds
 from pyggml.api.openai.choices import ChoicesAsk
 from pyggml.api.openai.logprobs import MAX_TOP_LOGPROBS, with_alternatives
@@ -73,6 +74,10 @@ class AnsweringAsk(OllamaAsk, ChoicesAsk, ThinkingAsk):
         """Keywords for `LLM.encode`. Whoever sets `think` reads the field `thinking`."""
         is_separate = served.separate_reasoning or self.think is not None
         return self.thinking_options() | {"separate_reasoning": is_separate}
+
+    def check_model(self, name: str, header: Header) -> None:
+        if not self.is_empty:  # which only loads, and may name any model
+            super().check_model(name, header)
 
     def reply(self, served: Served) -> Reply:
         if self.is_empty:

@@ -9,16 +9,24 @@ import numpy as np
 from pydantic import Field
 
 from pyggml.api.asks import MAX_PARTS, Items, Json, Reply, Served, parse
+from pyggml.api.models import Header
 from pyggml.api.ollama.asks import OllamaAsk
-from pyggml.api.openai.embeddings import EmbeddingsAsk
+from pyggml.api.openai.embeddings import EmbeddingsAsk, check_embeds
 
 Vectors = Iterator[list[float]]
 
 
-class EmbedAsk(OllamaAsk):
+class _VectorsAsk(OllamaAsk):
+    needs_encoder: ClassVar = True
+
+    def check_model(self, name: str, header: Header) -> None:
+        super().check_model(name, header)
+        check_embeds(name, reranks=header.reranks)
+
+
+class EmbedAsk(_VectorsAsk):
     """The body of /api/embed, whose vectors always have a length of 1."""
 
-    needs_encoder: ClassVar = True
     unused: ClassVar = frozenset(("options", "prompt"))  # Open WebUI sends the texts in `prompt` too
 
     input: Items[str] = Field([], max_length=MAX_PARTS)
@@ -51,10 +59,9 @@ class EmbedAsk(OllamaAsk):
         return _Translation(served, {"input": self.input} | options, body)
 
 
-class OneEmbeddingAsk(OllamaAsk):
+class OneEmbeddingAsk(_VectorsAsk):
     """The body of /api/embeddings, whose vector is as the model gives it."""
 
-    needs_encoder: ClassVar = True
     unused: ClassVar = frozenset(("options",))
 
     prompt: str = ""

@@ -13,6 +13,7 @@ from pydantic import AliasChoices, Field, StrictInt
 from pyggml.api.asks import MAX_PARTS, Ask, Items, Json, Reply, Served
 from pyggml.api.encoding import one_at_a_time
 from pyggml.api.errors import ApiError
+from pyggml.api.models import Header
 from pyggml.runtime.embed.encoder import Encoder
 from pyggml.runtime.forward.run import Floats
 from pyggml.text.tokens.lengths import CHUNK
@@ -44,10 +45,13 @@ class EmbeddingsAsk(Ask):
                 return fields | {"input": [fields["input"]]}
         return fields
 
+    def check_model(self, name: str, header: Header) -> None:
+        super().check_model(name, header)
+        check_embeds(name, reranks=header.reranks)
+
     def reply(self, served: Served) -> Reply:
         encoder = served.encoder
-        if encoder.is_reranker:
-            raise ApiError(400, f"{served.name} is a cross-encoder, which gives no embeddings; use /v1/rerank")
+        check_embeds(served.name, reranks=encoder.is_reranker)
         if self.dimensions and self.dimensions > encoder.n_embd:
             raise ApiError(400, f"dimensions should be {encoder.n_embd} at most", param="dimensions")
 
@@ -87,9 +91,12 @@ class RerankAsk(Ask):
             return fields
         return fields | {"documents": [item.get("text") if isinstance(item, dict) else item for item in given]}
 
+    def check_model(self, name: str, header: Header) -> None:
+        super().check_model(name, header)
+        _check_ranks(name, reranks=header.reranks)
+
     def reply(self, served: Served) -> Reply:
-        if not served.encoder.is_reranker:
-            raise ApiError(400, f"{served.name} is not a cross-encoder; use /v1/embeddings")
+        _check_ranks(served.name, reranks=served.encoder.is_reranker)
 
         def body(logits: Floats) -> Json:
             if logits.shape[1] != 1:
@@ -106,6 +113,17 @@ class RerankAsk(Ask):
         if self.return_documents:
             result["document"] = {"text": self.documents[index]}
         return result
+
+
+def check_embeds(name: str, *, reranks: bool) -> None:
+    """Refuses an encoder that only ranks."""
+    if reranks:
+        raise ApiError(400, f"{name} is a cross-encoder, which gives no embeddings; use /v1/rerank")
+
+
+def _check_ranks(name: str, *, reranks: bool) -> None:
+    if not reranks:
+        raise ApiError(400, f"{name} is not a cross-encoder; use /v1/embeddings")
 
 
 class _Encoding(Reply):

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Self
 
-from pyggml.api import ApiError
+from pyggml.api import ApiError, Ask
 from pyggml.api.models import Header, Offer
 from pyggml.errors import Error
 from pyggml.formats.stores.listing import stored_models
@@ -108,18 +108,17 @@ class Registry:
         return {slot.name: slot.engine for slot in self._slots.values()}
 
     @contextlib.contextmanager
-    def lend(self, name: str, *, needs_encoder: bool, has_left: Callable[[], bool]) -> Iterator[tuple[str, Engine]]:
+    def lend(self, ask: Ask, has_left: Callable[[], bool]) -> Iterator[tuple[str, Engine]]:
         """The model's own name and the model, which is loaded first if need be. Nothing is downloaded for it."""
-        source, slot = self._chosen(name, needs_encoder)
-        if needs_encoder and self._header(source).generates:  # so that no model has to go for this
-            raise ApiError(404, f"{source.name} generates text; serve an embedding model or a reranker for this route")
+        source, slot = self._chosen(ask.model, ask.needs_encoder)
+        ask.check_model(source.name, self._header(source))
         with self._lender.lend(slot, has_left), no_downloads():
             assert slot.engine
             yield source.name, slot.engine
 
-    def unload(self, name: str) -> Offer:
-        """Frees the model's memory, unless it is in use or could not be loaded again."""
-        source, slot = self._chosen(name, needs_encoder=False)
+    def unload(self, ask: Ask) -> Offer:
+        """Frees the memory of the request's model, unless it is in use or could not be loaded again."""
+        source, slot = self._chosen(ask.model, ask.needs_encoder)
         if not self.only:
             self._lender.unload(slot)
         return self._offer(source, slot)

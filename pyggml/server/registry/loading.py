@@ -51,6 +51,7 @@ class Loader:
         else:
             engine = self.open_llm(source)
             fetch_tower(engine.model)
+            _study_calls(engine)
         warm_up(engine)
         prepare_grammars(engine)
         return engine
@@ -92,8 +93,12 @@ def warm_up(engine: Engine) -> None:
         return
     engine.generate("Hello" if engine.tokenizer.available else [0], max_tokens=2)
     engine.forget()
-    with contextlib.suppress(Error, ValueError):  # studies the format of calls, and warns if it is the generic one
-        prepare_chat(engine.tokenizer, [{"role": "user", "content": "Hello"}], tools=[{"name": "greet"}])
+
+
+def _study_calls(llm: LLM) -> None:
+    """Warns if tools get the generic format. For a model that comes and goes, a request with tools does that."""
+    with contextlib.suppress(Error, ValueError):
+        prepare_chat(llm.tokenizer, [{"role": "user", "content": "Hello"}], tools=[{"name": "greet"}])
 
 
 def prepare_grammars(engine: Engine) -> None:

@@ -8,6 +8,7 @@ import time
 import openai
 import uvicorn
 
+from pyggml.api import Ask
 from pyggml.server import Service
 from pyggml.server.registry import Loader, Registry, Room
 from tests.formats.files import REFERENCE
@@ -29,7 +30,7 @@ def loaded(registry):
 
 
 def lend(registry, name, has_left=lambda: False):
-    return registry.lend(name, needs_encoder=False, has_left=has_left)
+    return registry.lend(Ask(model=name), has_left)
 
 
 def use(registry, name):

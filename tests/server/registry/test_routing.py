@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 
 import pyggml as gg
 from pyggml.api import ApiError
+from pyggml.api.encoding import one_at_a_time
 from pyggml.cli import app
 from pyggml.formats.stores import snapshots
 from pyggml.formats.stores.listing import StoredModel
@@ -88,6 +89,42 @@ def test_what_was_not_offered_is_refused_and_nothing_is_loaded_to_describe_a_mod
         assert loaded(registry) == set()
 
 
+@pytest.mark.parametrize(
+    ("route", "fields", "words"),
+    [
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}]}, "bert is an encoder"),
+        ("/v1/messages/count_tokens", {"messages": [{"role": "user", "content": "a"}]}, "bert is an encoder"),
+        ("/api/generate", {"prompt": "a"}, "bert is an encoder"),
+        ("/v1/rerank", {"query": "a", "documents": ["b"]}, "bert is not a cross-encoder"),
+    ],
+)
+def test_no_model_goes_for_one_of_the_wrong_kind(route, fields, words):
+    registry = registry_of(LLAMA, BERT, max_models=1)
+    use(registry, "llama")
+    with client_of(registry) as client:
+        with pytest.raises(openai.APIStatusError) as refusal:
+            client.post(client.root + route, body={"model": "bert"} | fields, cast_to=object)
+        assert words in refusal.value.response.text
+        assert loaded(registry) == {"llama"}
+
+
+def test_a_request_unloads_the_model_that_it_got():
+    registry = registry_of(LLAMA, BERT)
+    use(registry, "llama")
+    with client_of(registry) as client:
+        client.post(f"{client.root}/api/embed", body={"input": "a", "keep_alive": 0}, cast_to=object)
+        assert loaded(registry) == {"llama"}
+        client.post(f"{client.root}/api/generate", body={"model": "bert", "stream": False}, cast_to=object)
+        assert loaded(registry) == {"llama", "bert"}
+
+
+def test_a_load_says_nothing_of_tools(caplog):
+    use(registry_of(LLAMA, BERT), "llama")
+    assert "generic format" not in caplog.text
+    LOADER.load_alone(LLAMA).close()
+    assert "generic format" in caplog.text
+
+
 def test_without_a_name_a_request_gets_the_only_model_that_suits():
     with client_of(registry_of(LLAMA, GEMMA, BERT)) as client:
         assert client.post("/embeddings", body={"input": "a"}, cast_to=object)["model"] == "bert"
@@ -159,6 +196,8 @@ def test_a_request_downloads_nothing(monkeypatch, tmp_path):
     with gg.LLM(LLAMA, n_threads=1) as llm, lend(Registry.of_one(llm, "m"), "any"):
         with pytest.raises(gg.ModelError, match="a request downloads nothing"):
             snapshot.fetch("mmproj.gguf")
+        with pytest.raises(gg.ModelError, match="a request downloads nothing"):
+            one_at_a_time(lambda: snapshot.fetch("mmproj.gguf"))  # where the tokens of a picture are counted
         assert fetched == []
         with ThreadPoolExecutor(1) as others:
             others.submit(snapshot.fetch, "mmproj.gguf").result()
