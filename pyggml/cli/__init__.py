@@ -23,6 +23,7 @@ import typer
 import pyggml
 from pyggml.cli import batch, bench, chat, convert, embed, finetune, inspect, models, perplexity, run, serve
 from pyggml.cli.command import as_command
+from pyggml.cli.terminal import NoteHandler
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -60,7 +61,7 @@ def _program(version: Annotated[bool, typer.Option("--version", help="Show the v
 def main() -> None:
     """Runs the command line."""
     logger = logging.getLogger("pyggml")  # says when kernels are compiling
-    logger.addHandler(logging.StreamHandler())
+    logger.addHandler(NoteHandler())
     logger.setLevel(logging.INFO)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write any character, whatever the locale has
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")

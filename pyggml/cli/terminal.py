@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -33,6 +34,16 @@ def show_dimmed(text: str, file: TextIO) -> None:
 def note(text: str) -> None:
     """A line on stderr."""
     show(text + "\n", sys.stderr)
+
+
+class NoteHandler(logging.Handler):
+    """Shows the log as notes, since its lines quote the names of models, files and tensors."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            note(self.format(record))
+        except Exception:  # such as a terminal that has gone, which must fail no request
+            self.handleError(record)
 
 
 def _harmless(text: str) -> str:
