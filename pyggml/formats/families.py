@@ -14,7 +14,7 @@ from pyggml.formats.hf.tower_checkpoint import TowerCheckpoint
 from pyggml.formats.settings import Settings
 from pyggml.formats.stored import ModelFiles
 
-HOW_TO_ADD = "docs/adding-a-model.md shows how to add one"
+HOW_TO_ADD = "docs/adding-a-model.md in pyggml's source repository shows how to add one"
 
 _NEVER_READ_BY_LLAMA_CPP = ("rope.scaling.yarn_attn_factor",)  # in the families that pyggml has
 

@@ -36,6 +36,11 @@ def repo_of(path: Path) -> str | None:
     root = path.parent.parent.parent  # CACHE/models--OWNER--NAME/snapshots/REVISION/FILE
     if not root.name.startswith("models--"):
         return None
+    return repo_in(root)
+
+
+def repo_in(root: Path) -> str:
+    """The id of the repository that the cache keeps in this folder."""
     return root.name.removeprefix("models--").replace("--", "/")
 
 
@@ -61,7 +66,7 @@ def listed_files(snapshot: Path) -> list[str] | None:
     from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
     root = snapshot.parents[1]  # CACHE/models--OWNER--NAME
-    repo = root.name.removeprefix("models--").replace("--", "/")
+    repo = repo_in(root)
     with contextlib.suppress(CachedRepoTreeNotFoundError):
         return [file.path for file in get_cached_repo_tree(repo, revision=snapshot.name, cache_dir=root.parent)]
     return None

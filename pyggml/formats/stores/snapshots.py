@@ -12,7 +12,7 @@ from pathlib import Path
 from pyggml.errors import ModelError
 from pyggml.formats.stores import hub
 from pyggml.formats.stores.downloads import download
-from pyggml.formats.stores.hub_cache import keep_listing, listed_files
+from pyggml.formats.stores.hub_cache import keep_listing, listed_files, repo_in
 
 _SNAPSHOT = re.compile(r"models--[\w.-]+--[\w.-]+/snapshots/[0-9a-f]{40}", re.ASCII)
 _PATIENCE = 30.0  # seconds to wait for the list of files
@@ -52,7 +52,7 @@ class Snapshot:
     @property
     def repo(self) -> str:
         """Its id on the hub."""
-        return self.folder.parents[1].name.removeprefix("models--").replace("--", "/")
+        return repo_in(self.folder.parents[1])
 
     def known_files(self) -> list[str] | None:
         """The commit's files, or None if only the hub knows them."""
