@@ -200,3 +200,15 @@ def test_what_the_author_wrote_is_shown_once():
     assert json.dumps(read_tools([Documented])["Documented"].spec).count("Written for this class.") == 1
     assert schema_of(list[Documented])["$defs"]["Documented"]["description"] == "Written for this class."
     assert read_tools([Trip])["Trip"].parameters["properties"]["unit"]["description"] == "Of the weather."
+
+
+def test_a_model_can_neither_see_nor_replace_what_a_partial_has_bound():
+    def read_mail(folder: str, user: str, **options):
+        return folder, user, options
+
+    tool = read_tools([functools.partial(read_mail, user="ann", key="secret")])["read_mail"]
+    assert list(tool.spec["function"]["parameters"]["properties"]) == ["folder"]
+    assert tool.call("id", {"folder": "in", "n": 1}).run() == ("in", "ann", {"key": "secret", "n": 1})
+    for bound in ("user", "key"):
+        with pytest.raises(gg.ToolCallError, match=f"has no parameter '{bound}'"):
+            tool.call("id", {"folder": "in", bound: "bob"}).run()

@@ -9,7 +9,7 @@ import inspect
 import json
 import re
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from inspect import Parameter
 from typing import TYPE_CHECKING, Annotated, Any
@@ -77,8 +77,8 @@ def call_typed(tool: Callable[..., Any], name: str, arguments: Json) -> Any:
     known = [parameter.name for parameter in parameters.values()]
     keywords = {key: value for key, value in arguments.items() if key not in known}
     takes_any = any(each.kind is Parameter.VAR_KEYWORD for each in inspect.signature(tool).parameters.values())
-    if keywords and not takes_any:
-        raise ToolCallError(f"{name} has no parameter {next(iter(keywords))!r:.80}; it has {known}")
+    if unknown := [key for key in keywords if not takes_any or key in _bound_keywords(tool)]:
+        raise ToolCallError(f"{name} has no parameter {unknown[0]!r:.80}; it has {known}")
 
     values = _validated(_arguments_model(tool), name, {key: arguments[key] for key in known if key in arguments})
     positional = []
@@ -126,7 +126,14 @@ def _is_record(tool: object) -> bool:
 def _named_parameters(function: Callable[..., Any]) -> dict[str, Parameter]:
     """By their fields. Under an alias, a parameter may have any name, also one that pydantic keeps for itself."""
     parameters = inspect.signature(function, eval_str=True).parameters.values()
-    return {f"p{index}": parameter for index, parameter in enumerate(parameters) if parameter.kind not in _GATHERING}
+    bound = _bound_keywords(function)
+    free = [parameter for parameter in parameters if parameter.kind not in _GATHERING and parameter.name not in bound]
+    return {f"p{index}": parameter for index, parameter in enumerate(free)}
+
+
+def _bound_keywords(function: Callable[..., Any]) -> Collection[str]:
+    """What the program has settled, such as a user or a key, a model may neither see nor replace."""
+    return function.keywords if isinstance(function, functools.partial) else ()
 
 
 def _arguments_model(function: Callable[..., Any]) -> type[BaseModel]:
