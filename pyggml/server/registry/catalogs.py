@@ -42,6 +42,7 @@ class Registry:
         self._slots: dict[Source, Slot] = {}  # replaced whole, so that any thread may read it
         self._max_tokens: dict[Source, int] = {}
         self._follows_stores = False
+        self._ever_listed: dict[str, Source] = {}  # by name; replaced whole too
         self._listed_at = 0.0
         self._listing = threading.Lock()
 
@@ -133,7 +134,8 @@ class Registry:
             self._look_at_stores()
         slots = self._slots
         sources = list(slots)
-        if len(sources) == 1:
+        # A lone model answers to any name, but does not stand in for one that has been removed.
+        if len(sources) == 1 and not matching(name, list(self._ever_listed.values())):
             found = sources
         elif name:
             found = matching(name, sources)
@@ -168,6 +170,7 @@ class Registry:
                     source.name = source.given
                 kept = known.get(_identity(source), source)
                 slots[kept] = self._slots.get(kept) or self._slot_for(kept)
+            self._ever_listed = self._ever_listed | {source.name: source for source in slots}
             self._slots = slots
             self._listed_at = time.monotonic()
 

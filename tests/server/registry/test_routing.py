@@ -187,6 +187,10 @@ def test_with_no_names_the_stores_are_followed(monkeypatch):
     assert loaded(registry) == set()
     with lend(registry, "org/one") as (_, llm):
         assert llm.model.metadata["general.architecture"] == "gemma3"
+    stored.pop()
+    assert [use(registry, name) for name in ("any", "", "one")] == ["org/one"] * 3
+    with pytest.raises(ApiError, match="there is no model 'two': choose one of org/one"):
+        use(registry, "two")
 
 
 def test_a_request_downloads_nothing(monkeypatch, tmp_path):
