@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import AliasChoices, Field, ValidationError
 
@@ -14,11 +14,9 @@ from pyggml.api.answers import Answers
 from pyggml.api.errors import ApiError, unsupported
 from pyggml.api.fields import Fields
 from pyggml.api.history import History
+from pyggml.api.models import Header
 from pyggml.runtime import LLM
 from pyggml.runtime.embed.encoder import Encoder
-
-if TYPE_CHECKING:
-    from pyggml.api.models import Header
 
 Json = dict[str, Any]
 

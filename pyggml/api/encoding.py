@@ -17,4 +17,4 @@ _thread = ThreadPoolExecutor(1, "pyggml-encode")
 def one_at_a_time(work: Callable[[], T]) -> T:
     """For text that no context limits. Encoding takes 200 bytes a character, which malloc then keeps by thread."""
     context = contextvars.copy_context()  # which says, for one, that a request may download nothing
-    return submit(_thread, context.run, work).result()
+    return submit(_thread, lambda: context.run(work)).result()

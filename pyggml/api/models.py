@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Protocol
 
-from pyggml.api.asks import Json
+from pyggml.api.fields import Json
 
 
 @dataclass(frozen=True)
