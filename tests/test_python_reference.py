@@ -18,6 +18,7 @@ from pyggml.runtime import Stream, TokenLogprob
 from pyggml.runtime.engine.request import Options
 from pyggml.runtime.inspect.interventions import Rows
 from pyggml.runtime.model import ContextOptions
+from pyggml.train.run import Finetuned, Progress
 
 PAGE = Path(__file__).parents[1] / "docs/reference.md"
 INTRODUCTION = """# Python reference
@@ -41,6 +42,7 @@ SECTIONS = {
     "Errors": named(
         "gg.", gg, ["Error", "ShapeError", "ModelError", "ContextFullError", "InternalError", "ToolCallError"]
     ),
+    "Fine-tuning": {"gg.finetune": gg.finetune, "Progress": Progress, "Finetuned": Finetuned},
     "Batch jobs": named("pyggml.batch.", pyggml.batch),
     "Layers": named("gg.nn.", pyggml.nn),
     "Families": named("pyggml_models.", pyggml_models, ["register", "register_tower"]),

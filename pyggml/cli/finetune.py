@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import datetime
+import re
 import statistics
 import sys
 import time
@@ -52,7 +53,7 @@ def finetune(
     output: Annotated[Path, Option("-o", "--output", help="The adapter's folder.")],
     training: Training,
     held_out: Annotated[
-        str | None, Option(metavar="N|FILE", help="Rows to measure on and not learn; by default 1 in 20, up to 100.")
+        str | None, Option(metavar="N|SHARE|FILE", help="Rows to measure on and not learn; by default 0.05, up to 100.")
     ] = None,
     quantize: Annotated[
         str | None, Option("-q", "--quantize", help="Convert the model at load, such as q8_0: faster and smaller.")
@@ -63,7 +64,7 @@ def finetune(
     model = ModelOptions(quantize=quantize).load(source, chat_template, mmproj=False)
     keywords = {name: value for name, value in dataclasses.asdict(training).items() if value is not None}
     if held_out is not None:
-        keywords["held_out"] = int(held_out) if held_out.isdecimal() else held_out
+        keywords["held_out"] = float(held_out) if re.fullmatch(r"-?\d*\.?\d+", held_out) else held_out
     with _reporter() as report:
         result = gg.finetune(model, rows, output, on_progress=report, **keywords)
 
@@ -83,7 +84,7 @@ def _reporter() -> Iterator[Callable[[Progress], None]]:
 
     console = Console(stderr=True)
     has_bar = sys.stderr.isatty() and console.is_terminal
-    columns = bars.BarColumn(), bars.TextColumn("{task.description}")
+    columns = bars.BarColumn(bar_width=20), bars.TextColumn("{task.description}")
     bar = bars.Progress(*columns, console=console, transient=True, disable=not has_bar)
     task = bar.add_task("")
     losses: deque[float] = deque(maxlen=N_SMOOTHED)

@@ -50,12 +50,14 @@ class Lessons(NamedTuple):
     digest: str  # of the rows, however they were spelled
 
 
-def read_lessons(rows: Rows, tokenizer: BaseTokenizer, max_length: int, *, skip_bad_rows: bool = False) -> Lessons:
+def read_lessons(
+    rows: Rows, tokenizer: BaseTokenizer, max_length: int, *, n_vocab: int | None = None, skip_bad_rows: bool = False
+) -> Lessons:
     """Checks and encodes all the rows. A ValueError lists the bad ones, unless they are to be skipped."""
     is_file = isinstance(rows, str | os.PathLike)
     name = str(rows) if is_file else "the data"
     unit = "line" if is_file else "row"
-    encoder = _Encoder(tokenizer, max_length)
+    encoder = _Encoder(tokenizer, max_length, n_vocab)
     lessons = {}
     faults: dict[str, list[int]] = defaultdict(list)
     digest = hashlib.sha256()
@@ -147,7 +149,8 @@ def _data_in(line: str) -> Any:
 class _Encoder:
     """Makes lessons for one tokenizer. A fault of the row is a ValueError, and one of the model a ModelError."""
 
-    def __init__(self, tokenizer: BaseTokenizer, max_length: int) -> None:
+    def __init__(self, tokenizer: BaseTokenizer, max_length: int, n_vocab: int | None) -> None:
+        self._n_vocab = n_vocab
         self._tokenizer = tokenizer
         self._limit = Limit(max_length, can_grow=False)
         self._too_long = f"it is over the limit of {max_length:,} tokens (--max-length); shorten or split it"
@@ -186,7 +189,6 @@ class _Encoder:
                     lesson.append(self._example(ids, counted))
                     counted = []
                 ids = exchange.prompt + exchange.answer
-                self._check_length(ids)
                 counted += [False] * (len(exchange.prompt) - len(counted)) + [True] * len(exchange.answer)
                 loses_thought |= exchange.loses_thought
         except ModelError as error:
@@ -199,10 +201,9 @@ class _Encoder:
             self.without_thoughts.append(number)
         return [*lesson, self._example(ids, counted)]
 
-    def _check_length(self, ids: list[int]) -> None:
+    def _example(self, ids: list[int], counted: list[bool]) -> Example:
         if len(ids) > self._limit.n_tokens:
             raise ValueError(self._too_long)
-
-    def _example(self, ids: list[int], counted: list[bool]) -> Example:
-        self._check_length(ids)
+        if self._n_vocab and max(ids) >= self._n_vocab:
+            raise ValueError(f"the model has no embedding for its token {self._tokenizer.piece(max(ids)).decode()!r}")
         return Example(np.array(ids, np.int32), np.array(counted))

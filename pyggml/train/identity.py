@@ -9,7 +9,6 @@ import json
 import numpy as np
 
 from pyggml.runtime.loaded import LoadedModel, files_of
-from pyggml.train.examples import Lessons
 from pyggml.train.plan import Options
 
 Identity = dict[str, str]  # by the words that a message uses for each part; an option's part has its value
@@ -17,8 +16,8 @@ Identity = dict[str, str]  # by the words that a message uses for each part; an 
 _DIGEST_LENGTH = 16
 
 
-def identity_of(model: LoadedModel, rows: Lessons, held_out: Lessons | int, options: Options) -> Identity:
-    """Contents count, and the names of files do not. `held_out` may be a number of the rows."""
+def identity_of(model: LoadedModel, rows: str, held_out: str, options: Options) -> Identity:
+    """Contents count, and the names of files do not. `rows` and `held_out` are digests, or a count."""
     files = files_of(model)
     tokenizer = model.tokenizer
     prefix = f"{files.metadata['general.architecture']}."
@@ -31,8 +30,8 @@ def identity_of(model: LoadedModel, rows: Lessons, held_out: Lessons | int, opti
         "the model": _digest([weights, settings, tokenizer.vocabulary.tokens]),
         "the weights' types (-q)": _digest({name: str(stored.type) for name, stored in files.tensors.items()}),
         "the chat template": _digest([tokenizer.template_for(None), tokenizer.template_for("some tools")]),
-        "the input": rows.digest[:_DIGEST_LENGTH],
-        "the held-out rows": str(held_out) if isinstance(held_out, int) else held_out.digest[:_DIGEST_LENGTH],
+        "the input": rows[:_DIGEST_LENGTH],
+        "the held-out rows": held_out[:_DIGEST_LENGTH],
     }
     for name, value in dataclasses.asdict(options).items():
         identity["--" + name.replace("_", "-")] = repr(value)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pyggml.train.examples import Lesson
+from pyggml.train.examples import Lesson, Lessons, named
 
 HELD_OUT_SHARE = 20  # one row in so many
 MAX_HELD_OUT = 100
@@ -38,13 +39,38 @@ class Options:
     seed: int
 
 
-def held_out_numbers(numbers: Sequence[int], n_wanted: int | None, seed: int) -> list[int]:
-    """A random choice of the rows. By default it is small, since a model does not learn what is held out."""
-    if n_wanted is None:
-        n_wanted = min(len(numbers) // HELD_OUT_SHARE, MAX_HELD_OUT)
-    if n_wanted >= len(numbers):
-        raise ValueError(f"holding out {n_wanted:,} of {len(numbers):,} rows leaves none to train on; hold out fewer")
-    return sorted(numbers[index] for index in _shuffled(len(numbers), seed, 0)[:n_wanted])
+class Split(NamedTuple):
+    """The rows to learn and those to measure on, with a `name` for the latter and what tells them from others."""
+
+    trained: list[Lesson]
+    held_out: list[Lesson]
+    name: str
+    identity: str
+
+
+def split_off(lessons: Lessons, wanted: float | None, seed: int) -> Split:
+    """Holds out a number or a share of the rows, at random. By default it is few, since they are not learnt."""
+    numbers = list(lessons.by_number)
+    if wanted is None:
+        n_held = min(len(numbers) // HELD_OUT_SHARE, MAX_HELD_OUT)
+    elif 0 < wanted < 1:
+        n_held = max(1, round(wanted * len(numbers)))
+    elif wanted >= 0 and wanted % 1 == 0:
+        n_held = int(wanted)
+    else:
+        raise ValueError(f"held_out must be a number of rows, or a share between 0 and 1, not {wanted}")
+    if n_held >= len(numbers):
+        raise ValueError(f"holding out {n_held:,} of {len(numbers):,} rows leaves none to train on; hold out fewer")
+    held = sorted(numbers[index] for index in _shuffled(len(numbers), seed, 0)[:n_held])
+    trained = dict(lessons.by_number)
+    held_out = [trained.pop(number) for number in held]
+    return Split(list(trained.values()), held_out, named(held, lessons.unit) if held else "none", str(n_held))
+
+
+def split_beside(lessons: Lessons, others: Lessons) -> Split:
+    """Trains on all the rows, and holds out others."""
+    held_out = list(others.by_number.values())
+    return Split(list(lessons.by_number.values()), held_out, f"{len(held_out):,} other rows", others.digest)
 
 
 def n_tokens(lessons: Sequence[Lesson]) -> int:
@@ -63,13 +89,13 @@ class Plan:
     def __init__(self, lessons: list[Lesson], held_out: list[Lesson], options: Options) -> None:
         self.lessons = lessons
         self.held_out = held_out
-        self.options = options
-        self.batch_size = options.batch_size or min(math.ceil(len(lessons) / ROWS_PER_BATCH_ROW), MAX_BATCH_SIZE)
-        self.steps_per_epoch = math.ceil(len(lessons) / self.batch_size)
+        batch_size = options.batch_size or min(math.ceil(len(lessons) / ROWS_PER_BATCH_ROW), MAX_BATCH_SIZE)
+        self.steps_per_epoch = math.ceil(len(lessons) / batch_size)
         enough_epochs = round(ENOUGH_STEPS / self.steps_per_epoch)
-        self.epochs = options.epochs or max(MIN_EPOCHS, min(enough_epochs, MAX_EPOCHS))
-        self.n_steps = self.epochs * self.steps_per_epoch
-        self.n_tokens = self.epochs * n_tokens(lessons)
+        epochs = options.epochs or max(MIN_EPOCHS, min(enough_epochs, MAX_EPOCHS))
+        self.options = replace(options, epochs=epochs, batch_size=batch_size)
+        self.n_steps = epochs * self.steps_per_epoch
+        self.n_tokens = epochs * n_tokens(lessons)
         affordable = self.n_tokens // (TOKENS_PER_HELD_OUT_TOKEN * n_tokens(held_out) or 1)
         self._n_evaluations = max(1, min(affordable, MAX_EVALUATIONS))
 

@@ -113,7 +113,7 @@ def _message(given: Any, tools: list[Json]) -> Json:
     if "from" in message and "role" not in message:  # ShareGPT's
         message["role"] = message.pop("from")
         message["content"] = message.pop("value", None)
-    role = str(message.get("role", "")).lower()
+    role = str(message.get("role", "")).strip().lower()
     if role == "function_call":
         message["function_call"] = _parsed(message.pop("content", None), dict, "a function_call's value")
         role = "assistant"

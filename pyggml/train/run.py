@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
+import functools
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -20,11 +20,11 @@ from pyggml.runtime.model import Model, load
 from pyggml.system.log import LOG
 from pyggml.train.adapter import MAX_RANK, Adapter
 from pyggml.train.checkpoints import Checkpoint, write_checkpoint
-from pyggml.train.examples import Lessons, Rows, named, read_lessons
+from pyggml.train.examples import Rows, read_lessons
 from pyggml.train.identity import Identity, identity_of
 from pyggml.train.loop import Loop, NotFiniteError
 from pyggml.train.output import Output, Record, open_output
-from pyggml.train.plan import Options, Plan, held_out_numbers, n_counted, n_tokens
+from pyggml.train.plan import Options, Plan, n_counted, n_tokens, split_beside, split_off
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def finetune(
     weight_decay: float = 0.01,
     max_grad_norm: float = 1.0,
     seed: int = 0,
-    held_out: Rows | int | None = None,
+    held_out: Rows | float | None = None,
     max_length: int | None = None,
     skip_bad_rows: bool = False,
     checkpoint_seconds: float = 60,
@@ -79,7 +79,7 @@ def finetune(
 ) -> Finetuned:
     """Trains a LoRA adapter on `rows`, a file of JSON lines or a list of dictionaries, and writes a PEFT folder.
 
-    `held_out` is a number of those rows, or other rows. `epochs` and `batch_size` follow from the number of rows.
+    `held_out` is a number or a share of those rows, or other rows. `epochs` and `batch_size` follow from the rows.
     After any interruption, the same call goes on to the same result. `on_progress` is called after each step, and
     may raise to stop the run. [finetuning.md](finetuning.md) describes the rows and the options.
     """
@@ -96,31 +96,28 @@ def finetune(
     checkpoint_seconds = real("checkpoint_seconds", checkpoint_seconds, 0)
     if n_threads is not None:
         n_threads = count("n_threads", n_threads, 1, MAX_THREADS)
-    if isinstance(held_out, int):
-        count("held_out", held_out, 0)
     if not isinstance(model, LoadedModel):
         model = load(model, quantize=quantize, mmproj=False)
     elif quantize is not None:
         raise ValueError("quantize is for a model that is given by name; give it to pyggml.load instead")
 
-    limit = _length_limit(model, max_length)
-    lessons = read_lessons(rows, model.tokenizer, limit, skip_bad_rows=skip_bad_rows)
-    others: Lessons | int
-    if held_out is None or isinstance(held_out, int):
-        numbers = held_out_numbers(list(lessons.by_number), held_out, options.seed)
-        others = len(numbers)
-        held = [lessons.by_number.pop(number) for number in numbers]
-        held_name = named(numbers, lessons.unit) if numbers else "none"
+    read = functools.partial(
+        read_lessons,
+        tokenizer=model.tokenizer,
+        max_length=_length_limit(model, max_length),
+        n_vocab=model.n_vocab,
+        skip_bad_rows=skip_bad_rows,
+    )
+    lessons = read(rows)
+    if held_out is None or isinstance(held_out, int | float):
+        split = split_off(lessons, held_out, options.seed)
     else:
-        others = read_lessons(held_out, model.tokenizer, limit, skip_bad_rows=skip_bad_rows)
-        held = list(others.by_number.values())
-        held_name = f"{len(held):,} other rows"
-    plan = Plan(list(lessons.by_number.values()), held, options)
-    plan.options = dataclasses.replace(options, epochs=plan.epochs, batch_size=plan.batch_size)
+        split = split_beside(lessons, read(held_out))
+    plan = Plan(split.trained, split.held_out, options)
 
     given = [Path(name).expanduser() for name in (rows, held_out) if isinstance(name, str | os.PathLike)]
     with open_output(Path(output).expanduser(), [*given, *model.paths]) as folder:
-        identity = identity_of(model, lessons, others, plan.options)
+        identity = identity_of(model, lessons.digest, split.identity, plan.options)
         earlier = folder.earlier_work(identity, force=force)
         if isinstance(earlier, Record):
             if earlier.failure:
@@ -129,7 +126,7 @@ def finetune(
         if earlier:
             plan = Plan(*earlier.lessons(), plan.options)
         run = _Run(model, plan, folder, identity, n_threads)
-        _describe(plan, held_name, earlier)
+        _describe(plan, split.name, earlier)
         if earlier:
             earlier.restore(run.loop.state)
         return run.finish(checkpoint_seconds, on_progress)
@@ -146,7 +143,9 @@ def _length_limit(model: LoadedModel, max_length: int | None) -> int:
 def _describe(plan: Plan, held_name: str, checkpoint: Checkpoint | None) -> None:
     tokens = f"{n_tokens(plan.lessons):,} tokens, of which {n_counted(plan.lessons):,} count"
     LOG.info("Rows: %s, with %s. Held out: %s.", f"{len(plan.lessons):,}", tokens, held_name)
-    LOG.info("Epochs: %d. Batch size: %d. Steps: %s.", plan.epochs, plan.batch_size, f"{plan.n_steps:,}")
+    LOG.info(
+        "Epochs: %d. Batch size: %d. Steps: %s.", plan.options.epochs, plan.options.batch_size, f"{plan.n_steps:,}"
+    )
     if checkpoint:
         LOG.info("Resuming from the checkpoint after step %s.", f"{len(checkpoint.losses):,}")
 

@@ -148,6 +148,12 @@ def test_the_list_of_bad_rows_is_bounded(tokenizer):
     assert len(str(caught.value).splitlines()) < 25
 
 
+def test_a_token_that_the_model_lacks_is_named(tokenizer):
+    (id,) = tokenizer.encode("<|from|>", add_special=False, parse_special=True)
+    with pytest.raises(ValueError, match=r"row 1: the model has no embedding for its token '<\|from\|>'"):
+        read_lessons([CHAT], tokenizer, 100, n_vocab=id)
+
+
 def test_a_row_at_the_limit_is_kept_whole(tokenizer):
     n_tokens = len(tokenizer.encode_chat(CHAT["messages"], add_generation_prompt=False))
     assert len(read_lessons([CHAT], tokenizer, n_tokens).by_number[1][0].ids) == n_tokens

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from pyggml.train.examples import Example
-from pyggml.train.plan import Options, Plan, held_out_numbers
+from pyggml.train.examples import Example, Lessons
+from pyggml.train.plan import Options, Plan, split_off
 
 
 def plan_for(n_rows, n_held_out=0, epochs=None, batch_size=None, seed=0):
@@ -29,14 +29,24 @@ def test_the_rate_rises_and_falls():
     assert plan_for(1, epochs=1).learning_rate(0) == 1
 
 
-@pytest.mark.parametrize(("n_rows", "n_held_out"), [(1, 0), (19, 0), (30, 1), (500, 25), (9000, 100)])
-def test_few_rows_are_held_out(n_rows, n_held_out):
-    assert len(set(held_out_numbers(range(n_rows), None, 0))) == n_held_out
+def split(n_rows, wanted):
+    return split_off(Lessons({row: row for row in range(n_rows)}, "row", ""), wanted, 0)
 
 
-def test_all_rows_cannot_be_held_out():
-    with pytest.raises(ValueError, match="none to train on"):
-        held_out_numbers([1, 2], 2, 0)
+@pytest.mark.parametrize(
+    ("n_rows", "wanted", "n_held_out"),
+    [(1, None, 0), (19, None, 0), (30, None, 1), (500, None, 25), (9000, None, 100), (30, 0.1, 3), (30, 4.0, 4)],
+)
+def test_rows_are_either_trained_or_held_out(n_rows, wanted, n_held_out):
+    trained, held_out, *_ = split(n_rows, wanted)
+    assert len(held_out) == n_held_out
+    assert sorted(trained + held_out) == list(range(n_rows))
+
+
+@pytest.mark.parametrize(("wanted", "words"), [(2, "none to train on"), (-1, "not -1"), (1.5, "not 1.5")])
+def test_an_impossible_split_is_refused(wanted, words):
+    with pytest.raises(ValueError, match=words):
+        split(2, wanted)
 
 
 @pytest.mark.parametrize(("n_held_out", "steps"), [(0, []), (2, [0, 25, 50]), (99, [0, 50])])

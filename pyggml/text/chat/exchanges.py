@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import re
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pyggml.errors import ModelError
@@ -47,15 +47,15 @@ def exchanges(
     tools: Sequence[ToolSpec] | None,
     variables: Mapping[str, Any],
     limit: Limit,
-) -> Iterator[Exchange]:
+) -> list[Exchange]:
     """One for each of the assistant's turns, but those whose message has a `weight` of 0.
 
-    A text that is far over the `limit` is refused before it is encoded.
+    A turn that ends past the `limit` raises ContextFullError. The last is tried first, so that this comes soon.
     """
     conversation = _Conversation(tokenizer, messages, tools, variables, limit)
-    for index, is_wanted in enumerate(conversation.wanted):
-        if is_wanted and conversation.can_prompt(index):
-            yield conversation.exchange(index)
+    indices = [index for index, is_wanted in enumerate(conversation.wanted) if is_wanted]
+    backwards = [conversation.exchange(index) for index in reversed(indices) if conversation.can_prompt(index)]
+    return backwards[::-1]
 
 
 def end_of_text(tokenizer: BaseTokenizer) -> int:
@@ -105,7 +105,8 @@ class _Conversation:
 
     def can_prompt(self, index: int) -> bool:
         """Whether a chat can lead to this message. A greeting before any question may be only the app's own."""
-        if any(message["role"] == "user" and message["content"].strip() for message in self._messages[:index]):
+        questions = [message["content"] for message in self._messages[:index] if message["role"] == "user"]
+        if questions not in ([], [" "]):  # a blank one is put in for templates that want the user first
             return True
         is_only_answer = not any(self.wanted[index + 1 :])
         return index > 0 and is_only_answer
@@ -117,7 +118,6 @@ class _Conversation:
         prompt = self._text(before, add_generation_prompt=True)
         whole = self._text([*before, message], add_generation_prompt=False)
         self._limit.check_text(self._tokenizer, whole)
-        self._limit.check_text(self._tokenizer, prompt)
 
         turn = _turn_after(prompt, whole, self._thoughts)
         if turn is None:
@@ -132,6 +132,8 @@ class _Conversation:
 
         seen = prompt_ids(self._tokenizer, prompt)
         said = self._ended(self._ids_after(prompt, seen, answer), has_calls="tool_calls" in message)
+        if len(seen) + len(said) > self._limit.n_tokens:
+            raise self._limit.exceeded(f"{len(seen) + len(said):,}")
         return Exchange(seen, said, loses_thought=bool(thought) and not can_think)
 
     def _text(self, messages: list[Json], *, add_generation_prompt: bool) -> str:
