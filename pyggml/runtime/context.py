@@ -36,6 +36,7 @@ from pyggml.vision.tiles import Span
 _LOGITS = Outputs()
 
 Tokens = Iterable[int] | WithPictures
+Names = str | list[str] | tuple[str, ...]
 Function = TypeVar("Function", bound=Callable[..., object])
 
 
@@ -85,7 +86,7 @@ class Context:
         return self._logits([self._run(seq, tokens, None, n_logits) for seq, tokens in batch.items()])
 
     def trace(
-        self, tokens: Tokens | None = None, *names: str, seq: int = 0, embeddings: ArrayLike | None = None
+        self, tokens: Tokens | None = None, *names: Names, seq: int = 0, embeddings: ArrayLike | None = None
     ) -> dict[str, Floats]:
         """Decodes, and gives the tensors that fit these names or shell patterns, with the tokens as their first axis.
 
@@ -93,7 +94,7 @@ class Context:
         """
         with self._store.lock:
             self._store.check_open()
-            wanted = {name: shape for pattern in names or ("",) for name, shape in self._named(pattern).items()}
+            wanted = self._all_named(names)
             in_tower: dict[str, list[Floats]] = {name: [] for name in wanted if name.startswith(TOWER_PREFIX)}
             if in_tower and not (isinstance(tokens, WithPictures) and tokens.spans):
                 raise ValueError(f"{min(in_tower)} is a tensor of the tower; trace a prompt that has a picture")
@@ -106,7 +107,7 @@ class Context:
     def gradients(
         self,
         tokens: Tokens | None = None,
-        *names: str,
+        *names: Names,
         of: Callable[[Tensor], Tensor],
         embeddings: ArrayLike | None = None,
     ) -> dict[str, Floats]:
@@ -127,7 +128,7 @@ class Context:
         with self._store.lock:
             self._store.check_open()
             decoder = self._decoder
-            wanted = {name: shape for pattern in names or ("",) for name, shape in self._named(pattern).items()}
+            wanted = self._all_named(names)
             if any(name.startswith(TOWER_PREFIX) for name in wanted):
                 raise ValueError("gradients are not supported in the tower; name tensors of the text model")
             if self._interventions.names:
@@ -150,6 +151,10 @@ class Context:
             if tower:
                 return {name: ("n_patches", *shape[1:]) for name, shape in self._decoder.sight.shapes.items()}
             return {name: _shape_in_trace(name, shape) for name, shape in self._decoder.shapes.items()}
+
+    def _all_named(self, names: Sequence[Names]) -> dict[str, tuple[int, ...]]:
+        patterns = [pattern for given in names for pattern in (given if isinstance(given, list | tuple) else [given])]
+        return {name: shape for pattern in patterns or [""] for name, shape in self._named(pattern).items()}
 
     def _named(self, pattern: str) -> dict[str, tuple[int, ...]]:
         """The tensors that fit the pattern, with their shapes."""

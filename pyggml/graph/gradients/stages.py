@@ -2,8 +2,8 @@
 
     x ──stage 0──> a ──stage 1──> b ──stage 2──> output
 
-Going forward, each stage saves what later ones read: here `a` and `b`. Going back, it computes its intermediates again from
-those. As far as a budget allows, it saves the results of its products as well, and computes only the cheap ops again.
+Going forward, each stage saves what later ones read: here `a` and `b`. Going back, it computes its intermediates again
+from those. As far as a budget allows, it saves its products' results as well, and computes only the cheap ops again.
 """
 
 from __future__ import annotations
@@ -63,9 +63,9 @@ class _Stage(NamedTuple):
 
 
 class Stages:
-    """Computes `output` in stages that end at the `cuts`. `sums` has an F32 leaf for each tensor whose gradient is wanted.
+    """Computes `output` in stages that end at the `cuts`. `sums` has an F32 leaf for each tensor that is wanted.
 
-    After `forward`, the leaf `result` has the output. Given its gradient in the leaf `seed`, `backward` adds to the sums.
+    `forward` leaves the output in `result`. Given its gradient in `seed`, `backward` adds the tensors' to their sums.
     """
 
     def __init__(
