@@ -12,7 +12,12 @@ from tests.runtime.encoders import FOLDER
 MODEL = REFERENCE / "llama/model.gguf"
 GREEDY = ("-p", "a", "--temp", 0, "-n", 8)
 COMMANDS = [command.callback.__name__ for command in app.registered_commands if command.name != "list"]
-REQUIRED = {"batch": ["-i", "in", "-o", "out"], "perplexity": ["-f", __file__], "run": ["-p", "a"]}
+REQUIRED = {
+    "batch": ["-i", "in", "-o", "out"],
+    "finetune": ["-i", "in", "-o", "out"],
+    "perplexity": ["-f", __file__],
+    "run": ["-p", "a"],
+}
 REQUIRED |= {"embed": ["a text"], "serve": ["--port", 0]}
 
 
