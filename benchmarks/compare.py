@@ -2,8 +2,8 @@
 
     python benchmarks/compare.py FOLDER [CASE ...] [--ik LLAMA_BENCH] [--chart SVG] [--page MARKDOWN]
 
-The files, 10 GB for all cases, are written to FOLDER once. A CASE is a number from the printed table. Each round times a
-prompt and 32 decoding steps in each engine, a plain read of as many bytes as a step needs, and the int8 peak.
+The files, 10 GB for all cases, are written to FOLDER once. A CASE is a number from the printed table. Each round times
+a prompt and 32 decoding steps in each engine, a plain read of as many bytes as a step needs, and the int8 peak.
 """
 
 import argparse

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +26,7 @@ from pyggml.train.adapter import Adapter
 
 SAVED_BYTES = 384 << 20  # of products that are kept for the way back; the others are computed again
 LOGITS_BYTES = 64 << 20  # that exist at a time
-MAX_PLANS = 48
+MAX_SIZES = 12  # to which rows are padded. Each has a plan, of about 0.7 MB a block.
 
 Floats = NDArray[np.float32]
 
@@ -46,9 +48,12 @@ class _Output(NamedTuple):
 
 
 class Learner:
-    """Differentiates an adapter's network. `gradients` is laid out as `adapter.values`, and is only ever added to."""
+    """Differentiates an adapter's network. `gradients` is laid out as `adapter.values`, and is only ever added to.
 
-    def __init__(self, adapter: Adapter, n_threads: int | None = None) -> None:
+    `lengths` are those of the rows that are expected.
+    """
+
+    def __init__(self, adapter: Adapter, n_threads: int | None = None, lengths: Iterable[int] = ()) -> None:
         self.gradients = np.zeros_like(adapter.values)
         self._network = adapter.network
         self._n_threads = n_threads
@@ -59,7 +64,8 @@ class Learner:
             for name, leaf in adapter.parameters.items()
         }
         self._max_rows = int(np.clip(LOGITS_BYTES // (4 * self._network.n_vocab) // 32 * 32, 32, 256))
-        self._body = functools.lru_cache(MAX_PLANS)(self._new_body)
+        self._sizes = sizes_for(length - 1 for length in lengths)  # a row's last token is only predicted
+        self._body = functools.lru_cache(2 * MAX_SIZES)(self._new_body)
         self._output = functools.cache(self._new_output)
 
     def loss(self, ids: Sequence[int], counted: Sequence[bool]) -> float:
@@ -77,7 +83,8 @@ class Learner:
             return 0.0
         length = int(positions[-1]) + 1
         is_long = self._network.long is not None and len(tokens) > self._network.short_length
-        body = self._body(min(_padded(length), self._network.max_positions or 1 << 30), is_long)
+        size = next((size for size in self._sizes if size >= length), _padded(length))
+        body = self._body(min(size, self._network.max_positions or 1 << 30), is_long)
         body.tokens[:length] = tokens[:length]
         body.tokens[length:] = 0  # no earlier token sees these, and their gradients are zero
         body.stages.forward(self._n_threads)
@@ -121,9 +128,19 @@ class Learner:
         return _Output(_rows(states), targets.memory.view(np.int32), weights.memory.view(np.float32), graph)
 
 
+def sizes_for(lengths: Iterable[int]) -> list[int]:
+    """Up to `MAX_SIZES`, in order. While there are more, the one goes whose rows lose least by taking the next."""
+    counts = Counter(map(_padded, lengths))
+    while len(counts) > MAX_SIZES:
+        pairs = itertools.pairwise(sorted(counts))
+        size, larger = min(pairs, key=lambda pair: counts[pair[0]] * (pair[1] - pair[0]))
+        counts[larger] += counts.pop(size)
+    return sorted(counts)
+
+
 def _padded(n: int) -> int:
-    """Each size needs a plan, so there are only eight between a power of two and the next."""
-    unit = max(16, 1 << (n - 1).bit_length() >> 4)
+    """A multiple of 16, and one of sixteen between a power of two and the next."""
+    unit = max(16, 1 << (n - 1).bit_length() >> 5)
     return -(-n // unit) * unit
 
 

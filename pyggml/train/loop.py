@@ -54,7 +54,8 @@ class Loop:
         self.is_updating = False
         self._plan = plan
         self._n_threads = n_threads
-        self._learner = Learner(adapter, n_threads)
+        lengths = [len(ids) for lesson in (*plan.lessons, *plan.held_out) for ids, _ in lesson]
+        self._learner = Learner(adapter, n_threads, lengths)
         self._settings = np.zeros(7, np.float32)  # as `opt_step_adamw` takes them
         step = ops.opt_step_adamw(
             tensor(values),
