@@ -9,6 +9,7 @@ import tokenizers
 from tokenizers import AddedToken, processors
 
 from pyggml.formats.settings import Settings
+from pyggml.system.memory import uncollected
 from pyggml.text.tokens import encoders, gap_tokens
 from pyggml.text.tokens.pre_tokenizers import ALIASES, SCHEMES, Scheme, recognized
 from pyggml.text.tokens.vocabulary import CONTROL, NORMAL, SPACE, UNKNOWN, USER_DEFINED, Vocabulary, library_errors
@@ -60,7 +61,8 @@ def from_gguf(metadata: dict[str, Any], origin: object) -> Vocabulary:
             for id, token in added.items():
                 token.special = kinds[id] in (UNKNOWN, CONTROL)
         else:
-            encoder = _encoder(keys, model, tokens, kinds, named.get("unk"), space_prefix)
+            with uncollected():  # it makes a tuple for each merge
+                encoder = _encoder(keys, model, tokens, kinds, named.get("unk"), space_prefix)
             if model == "gemma4":  # it needs a BOS, and early files say that it does not
                 add_bos = True
             if named.keys() >= {"bos", "eos", "sep"}:  # how an encoder joins a pair of texts
