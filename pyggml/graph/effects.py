@@ -7,7 +7,7 @@ A gradient reads the values that its loss reads, so it must run before anything 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from pyggml.errors import Error
@@ -15,6 +15,7 @@ from pyggml.graph.ops.copies import WRITE_OPS
 from pyggml.graph.ops.recurrent import RECURRENT_OPS
 from pyggml.graph.ops.views import VIEW_OPS
 from pyggml.graph.order import depth_first
+from pyggml.graph.storage import address
 from pyggml.graph.tensor import Tensor, describe
 
 
@@ -37,6 +38,21 @@ def overwritten_by(node: Tensor) -> tuple[Tensor, ...]:
         *_, states, _reads, _writes = node.src
         return (states,)
     return ()
+
+
+def aliases_among(nodes: Sequence[Tensor]) -> dict[Tensor, list[Tensor]]:
+    """For each leaf whose bytes reach into those of other leaves, those others."""
+    leaves = [node for node in nodes if node.storage and not node.storage.constant and node.nbytes]
+    starts = {leaf: address(leaf.memory) for leaf in leaves}
+    aliases: dict[Tensor, list[Tensor]] = defaultdict(list)
+    reaching: list[Tensor] = []  # the earlier leaves that have not ended
+    for leaf in sorted(leaves, key=starts.__getitem__):
+        reaching = [other for other in reaching if starts[other] + other.nbytes > starts[leaf]]
+        for other in reaching:
+            aliases[leaf].append(other)
+            aliases[other].append(leaf)
+        reaching.append(leaf)
+    return dict(aliases)
 
 
 def arranged(nodes: Sequence[Tensor]) -> list[Tensor]:
@@ -66,12 +82,15 @@ def arranged(nodes: Sequence[Tensor]) -> list[Tensor]:
         pending += reversed(depth_first([*waiting.pop(due), *with_loss], set(placed)))
 
     order = list(placed)
+    aliases = aliases_among(order)
     for group in gradients.values():
-        _check_other_writes(order, group)
+        _check_other_writes(order, group, aliases)
     return order
 
 
-def _check_other_writes(order: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+def _check_other_writes(
+    order: Sequence[Tensor], gradients: Sequence[Tensor], aliases: Mapping[Tensor, Sequence[Tensor]]
+) -> None:
     """`grad` knew only of the writes behind the loss. Others must not change what the gradients should be."""
     origins = [Origin(*gradient.params) for gradient in gradients]
     loss, own_writes, _ = origins[0]
@@ -89,9 +108,11 @@ def _check_other_writes(order: Sequence[Tensor], gradients: Sequence[Tensor]) ->
                     raise Error(_spoilt_message(loss, spoilt[memory], memory))
                 used.add(memory)
         is_varying = node.op != "gradient" and not varying.isdisjoint(map(_memory, node.src))
+        written = [_memory(destination) for destination in overwritten_by(node)]
+        written += [alias for memory in written for alias in aliases.get(memory, ())]
         if is_varying:
-            varying.update(map(_memory, (node, *overwritten_by(node))))
-        for memory in map(_memory, () if node in own_writes else overwritten_by(node)):
+            varying.update([_memory(node), *written])
+        for memory in () if node in own_writes else written:
             is_hidden_path = is_varying and memory not in variables
             if memory in used or is_hidden_path:
                 spoilt[memory] = node

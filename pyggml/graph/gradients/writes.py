@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from pyggml.errors import Error
 from pyggml.graph import ops
-from pyggml.graph.effects import arranged, overwritten_by
+from pyggml.graph.effects import aliases_among, arranged, overwritten_by
 from pyggml.graph.gradients import recurrent
 from pyggml.graph.ops.copies import WRITE_OPS, contiguous_as
 from pyggml.graph.ops.operators import is_zero
@@ -79,17 +79,12 @@ class PureGraph:
 
     def _refuse_shared_memory(self, nodes: Sequence[Tensor]) -> None:
         """A write into one leaf would also change another over the same array."""
-        leaves = [(node.storage.hold()[1], node) for node in nodes if node.storage and not node.storage.constant]
-        reaching: list[tuple[int, Tensor]] = []  # the earlier leaves that have not ended, each after its end
-        for start, leaf in sorted(leaves, key=lambda entry: entry[0]):
-            reaching = [(end, other) for end, other in reaching if end > start]
-            for _, other in reaching:
-                if leaf.nbytes and (leaf in self._latest or other in self._latest):
-                    raise Error(
-                        f"grad: {describe(leaf)} and {describe(other)} are two leaves over the same memory, which "
-                        "the loss writes into; make one leaf, and views of it"
-                    )
-            reaching.append((start + leaf.nbytes, leaf))
+        for leaf, others in aliases_among(nodes).items():
+            if leaf in self._latest:
+                raise Error(
+                    f"grad: {describe(leaf)} and {describe(others[0])} are two leaves over the same memory, which "
+                    "the loss writes into; make one leaf, and views of it"
+                )
 
 
 def _whole(base: Tensor) -> Tensor:

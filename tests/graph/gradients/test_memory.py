@@ -176,6 +176,20 @@ def test_a_write_that_grad_did_not_see_is_refused_where_it_would_matter():
             gg.Graph(*outputs, dk).compute()
 
 
+def test_so_is_one_through_another_leaf_over_the_same_array():
+    k = gg.tensor(X.copy())
+    array = np.ones((4, 4), np.float32)
+    cache = gg.tensor(array[:3], name="cache")
+    early = gg.sqr(cache)
+    dk = gg.grad(gg.sum(early * cache * k), k)
+    beside = gg.cpy(k[0] * 2, gg.tensor(array[3]))
+    assert (gg.Graph(early, beside, dk).compute()[dk] == 1).all()
+    last_row = gg.tensor(array[2])
+    for outputs in ([gg.cpy(k[0] * 2, last_row)], [early, gg.cpy(gg.tensor(X[0]), last_row)]):
+        with pytest.raises(gg.Error, match=r"would be wrong.*cpy changes 'cache'"):
+            gg.Graph(*outputs, dk).compute()
+
+
 def test_writes_that_cannot_be_followed_are_refused():
     array = X.copy()
     x = gg.tensor(X[0].copy())
