@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 from pyggml.graph import ops
 from pyggml.graph.ops.copies import contiguous_as
+from pyggml.graph.ops.elementwise import weigh
 from pyggml.graph.ops.matmul import mul_mat_back, mul_mat_id_back, out_prod_id
+from pyggml.graph.ops.operators import is_zero
 from pyggml.graph.tensor import Tensor
 from pyggml.graph.types import F32
 
@@ -42,7 +45,7 @@ def _of_matrices(a: Tensor, inputs: Tensor, outputs: Tensor) -> Tensor:
     return mul_mat_back(outputs, _transposed(inputs)).transpose().cont()
 
 
-def _mul_mat(node: Tensor, g: Tensor, *, rounded: bool = False) -> Gradients:
+def _mul_mat(node: Tensor, g: Tensor, *, rounded: bool = False) -> tuple[Tensor, Tensor]:
     a, b = node.src
     return _of_matrices(a, b, g), mul_mat_back(a, g, rounded=rounded)
 
@@ -82,8 +85,12 @@ def _out_prod_id(node: Tensor, g: Tensor) -> Gradients:
 
 
 def _weighted_sums(node: Tensor, g: Tensor) -> Gradients:
-    """Its first source is the plain product, which it only mends."""
-    return g, None, None
+    """As for the plain product that it mends, but a weight of 0 that hides NaN or infinity gets no gradient."""
+    product, _, weights = node.src
+    of_columns, of_weights = _mul_mat(product, g)
+    is_finite = is_zero(of_weights - of_weights)
+    hides = is_zero(weights) * is_zero(is_finite)
+    return None, of_columns, weigh(of_weights, is_zero(hides))
 
 
 RULES = {
@@ -96,7 +103,7 @@ RULES = {
 }
 
 # For training: gradients pass through quantized weights in 8-bit integers, as activations do on their way forward.
-ROUNDED_RULES = {
+ROUNDED_RULES: dict[str, Callable[[Tensor, Tensor], Gradients]] = {
     "mul_mat": functools.partial(_mul_mat, rounded=True),
     "mul_mat_id": functools.partial(_mul_mat_id, rounded=True),
 }

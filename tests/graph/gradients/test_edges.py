@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import pyggml as gg
+from pyggml.graph.ops.attention import weighted_sums
 
 INF = np.inf
 
@@ -76,6 +77,15 @@ def test_masked_scores_get_no_gradient_whatever_they_and_their_gradients_hold():
     for each in (of_scores, of_mask):
         np.testing.assert_allclose(each.numpy(), [[2, -1, 0], [0, 0, 0]], rtol=1e-6)
     np.testing.assert_allclose(of_sinks.numpy(), [-1], rtol=1e-6)
+
+
+@pytest.mark.parametrize("hidden", [np.nan, INF])
+def test_a_weight_of_zero_hides_a_value_from_the_gradients_too(hidden):
+    columns = leaf([[1, 2, hidden], [3, 4, 5]])
+    weights = leaf([1, 0, 0])
+    of_columns, of_weights = gg.grad(gg.sum(weighted_sums(columns, weights)), [columns, weights])
+    assert of_columns.numpy().tolist() == [[1, 0, 0], [1, 0, 0]]
+    assert of_weights.numpy().tolist() == [4, 6, 0]
 
 
 def test_a_window_that_lies_wholly_in_the_padding_passes_nothing_back():
