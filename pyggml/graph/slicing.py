@@ -23,9 +23,9 @@ def sliced(a: Tensor, key: Index | tuple[Index, ...]) -> Tensor:
     """The view `a[key]`."""
     axes: list[Axis] = []  # the result's, outermost first
     offset = 0
-    dim = len(a.shape)
     block = a.type.block_size
     indices = _one_for_each_dimension(a, key if isinstance(key, tuple) else (key,))
+    dim = sum(index is not None for index in indices)
     for index in indices:
         if index is None:
             axes.append((1, a.type.type_size))
@@ -50,13 +50,17 @@ def sliced(a: Tensor, key: Index | tuple[Index, ...]) -> Tensor:
 
 
 def _one_for_each_dimension(a: Tensor, key: tuple[Index, ...]) -> list[Index]:
-    """The key with whole slices in place of its `...`, or at its end. Any `None` stays."""
+    """The key with whole slices in place of its `...`, or at its end. Any `None` stays.
+
+    A key that is longer than `shape` begins in the outer sizes of 1, which that drops.
+    """
     gaps = [place for place, index in enumerate(key) if index is ...]
-    n_missing = len(a.shape) - sum(index is not None for index in key) + len(gaps)
+    n_given = sum(index is not None for index in key) - len(gaps)
     if len(gaps) > 1:
         raise _error(a, "an index may hold `...` only once")
-    if n_missing < 0:
-        raise _error(a, "there are too many indices; `shape` drops outer sizes of 1, so start with `...`")
+    if n_given > 4:
+        raise _error(a, "there are too many indices; a tensor has at most 4 dimensions")
+    n_missing = max(len(a.shape) - n_given, 0)
     gap = gaps[0] if gaps else len(key)
     return [*key[:gap], *[slice(None)] * n_missing, *key[gap + 1 :]]
 

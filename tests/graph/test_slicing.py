@@ -30,6 +30,12 @@ def test_an_index_gives_what_numpy_gives(data, array):
         np.testing.assert_array_equal((view * 2).numpy(), array * 2)
 
 
+@pytest.mark.parametrize("key", [np.s_[-1, 2], np.s_[0, :], np.s_[:, 1:], np.s_[0, ..., ::2], np.s_[1:, :]])
+def test_a_full_index_reaches_the_outer_size_of_one_row(key):
+    row = np.arange(5, dtype=np.float32).reshape(1, 5)
+    np.testing.assert_array_equal(gg.tensor(row)[key].numpy().ravel(), row[key].ravel())
+
+
 def test_a_slice_is_a_view_that_can_be_written():
     array = np.zeros((3, 4), np.float32)
     t = gg.tensor(array)

@@ -36,7 +36,7 @@ def gradients_at(
     # A copy is a tensor of its own, even where a model gives one tensor two names.
     hooks = {**hooks, **{name: [*hooks.get(name, ()), ops.cont] for name in shapes}}
     logits, shared = uncached_pass(network, tokens, hooks, shapes)
-    objective = _checked(of(logits), logits)
+    objective = _checked(of(_by_token(logits)), logits)
     named = {name: shared.tensors[name] for name in shapes if name in shared.tensors}
     sums = {tensor: new_tensor(F32, *tensor.ne) for tensor in named.values() if tensor.type in FLOATS}
     stages = Stages(objective, block_results(shared), sums, Workspace(), budget=SAVED_BYTES)
@@ -53,6 +53,22 @@ def gradients_at(
             in_trace = (-1, n_tokens, n_tokens) if name.startswith(WEIGHTS) else (n_tokens, *shape[1:])
             arrays[name] = sums[named[name]].memory.view(np.float32).reshape(in_trace)
     return arrays
+
+
+class _Rows(Tensor):
+    """A matrix even if it has one row, or else `logits[-1]` of a single token would be the last logit."""
+
+    __slots__ = ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.ne[1], self.ne[0]
+
+
+def _by_token(logits: Tensor) -> Tensor:
+    rows = logits[...]
+    object.__setattr__(rows, "__class__", _Rows)
+    return rows
 
 
 def _checked(objective: object, logits: Tensor) -> Tensor:

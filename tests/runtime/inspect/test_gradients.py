@@ -121,6 +121,23 @@ def test_later_tokens_and_a_draft_head_have_no_part_in_a_logit():
     np.testing.assert_array_equal(found["draft_output"], np.zeros((20, 384)))
 
 
+@pytest.mark.parametrize("n_tokens", [1, 2])
+@pytest.mark.parametrize(
+    "of",
+    [
+        lambda logits: logits[-1, 7],
+        lambda logits: logits[-1][7],
+        lambda logits: gg.sum(logits[-1] * np.eye(384)[7]),
+        lambda logits: (logits * 1)[-1, 7],
+    ],
+)
+def test_the_logits_are_indexed_alike_for_any_number_of_tokens(of, n_tokens):
+    found = model("llama").context().gradients(TOKENS[:n_tokens], "result_output", of=of)
+    want = np.zeros((n_tokens, 384))
+    want[-1, 7] = 1
+    np.testing.assert_array_equal(found["result_output"], want)
+
+
 @pytest.mark.parametrize(
     ("name", "of", "error", "words"),
     [
