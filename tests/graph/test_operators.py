@@ -122,3 +122,10 @@ def test_a_tensor_is_not_taken_for_an_ops_number():
     for call in (gg.scale, gg.rms_norm, lambda a, s: gg.soft_max_ext(a, None, s), lambda a, s: gg.arange(0, s)):
         with pytest.raises(TypeError, match="takes a number"):
             call(x, x)
+
+
+@pytest.mark.parametrize(("left", "right"), [((3,), (0, 3)), ((3, 1), (0,)), ((0, 3), (2, 1, 3))])
+def test_a_size_of_one_broadcasts_to_none(left, right):
+    a = gg.tensor(np.ones(left, np.float32))
+    b = gg.tensor(np.ones(right, np.float32))
+    assert (a**b).numpy().shape == (a - b).numpy().shape == np.broadcast_shapes(left, right)

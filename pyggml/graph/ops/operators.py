@@ -19,7 +19,8 @@ def operands(left: Tensor | ArrayLike, right: Tensor | ArrayLike) -> tuple[Tenso
     """Both sides of an operator as tensors. Ops broadcast only their second operand; operators broadcast either."""
     a, b = (side if isinstance(side, Tensor) else leaves.tensor(leaves.floats(side)) for side in (left, right))
     if a.ne != b.ne and not repeats(b.ne, a.ne):
-        ne = sizes("broadcast", F32, map(max, a.ne, b.ne))
+        larger = [max(pair) if all(pair) else 0 for pair in zip(a.ne, b.ne, strict=True)]
+        ne = sizes("broadcast", F32, larger)
         if repeats(a.ne, ne) and repeats(b.ne, ne):
             a = repeat_4d(a, *ne)
     return a, b
