@@ -30,23 +30,27 @@ def open_model(
     mix = None if quantize is None else as_mix(quantize)
     path, name = locate(source, embeds=embeds)
 
-    def prepared(files: ModelFiles) -> ModelFiles:
+    # Rounding to under 8 bits would lose much of a merged adapter, and give other weights than it was trained beside.
+    keeps_merged = mix is not None and mix.usual.type_size >= mix.usual.block_size
+
+    def prepared(files: ModelFiles, *, merges: bool = keeps_merged) -> ModelFiles:
         files = families.upgraded(files)
         if lora is not None:
-            return with_adapter(files, lora, mix.applied if mix else None)
+            return with_adapter(files, lora, mix, merges=merges)
         return files if mix is None else mix.applied(files)
 
-    if not path.is_dir():
-        files = open_gguf(path, name)
+    if path.is_dir():
+        checkpoint = families.checkpoint_for(Settings.read(path / "config.json"))
+        files = checkpoint.read(path, name)
+        has_head = getattr(families.architecture_of(files), "has_next_block", False)
+        whole = with_checkpoint_head(files, checkpoint) if has_head else files
+    else:
+        whole = files = open_gguf(path, name)
         if files.metadata.get("general.type") == "adapter":
             raise hub.adapter_error(path)
+    if whole is files and lora is None:
         return prepared(files)
-    checkpoint = families.checkpoint_for(Settings.read(path / "config.json"))
-    files = checkpoint.read(path, name)
-    if not getattr(families.architecture_of(files), "has_next_block", False):
-        return prepared(files)
-    whole = prepared(with_checkpoint_head(files, checkpoint))
-    return replace(whole, read_without_head=partial(prepared, files))
+    return replace(prepared(whole), read_as_earlier=partial(prepared, files, merges=mix is not None))
 
 
 def open_gguf(path: Path, name: str = "", *, any_model: bool = False) -> ModelFiles:

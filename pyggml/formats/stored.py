@@ -129,7 +129,8 @@ class ModelFiles:
 
     `paths` are the files that hold the weights. `folder` is set for a checkpoint, whose tokenizer has its own files.
     A checkpoint that is `headless` has no output layer, tied or not, and can only embed.
-    `read_without_head` gives a checkpoint as if it lacked its draft head, which also moves a mix's types.
+    `read_as_earlier` gives the model that saved states of versions 1 and 2 name: a checkpoint without its draft head,
+    which also moves a mix's types, and with an adapter merged before any conversion.
     """
 
     name: str
@@ -138,7 +139,7 @@ class ModelFiles:
     paths: tuple[Path, ...] = ()
     folder: Path | None = None
     headless: bool = False
-    read_without_head: Callable[[], ModelFiles] | None = None
+    read_as_earlier: Callable[[], ModelFiles] | None = None
 
     @property
     def settings(self) -> Settings:

@@ -16,8 +16,8 @@ def fingerprint(files: ModelFiles) -> str:
 
 
 def earlier_fingerprint(files: ModelFiles) -> str:
-    """The one in states of versions 1 and 2: with a GGUF file's head, and of a checkpoint that was read without."""
-    return _digest(files.read_without_head() if files.read_without_head else files)
+    """The one in states of versions 1 and 2, which counts a GGUF file's head."""
+    return _digest(files.read_as_earlier() if files.read_as_earlier else files)
 
 
 def whole_digest(files: ModelFiles) -> str:

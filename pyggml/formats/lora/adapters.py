@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,6 +16,7 @@ import numpy as np
 from pyggml.errors import ModelError
 from pyggml.formats import families
 from pyggml.formats.lora.readers import read_adapter
+from pyggml.formats.mixes import Mix
 from pyggml.formats.stored import Bytes, ModelFiles, StoredTensor, as_bytes
 from pyggml.formats.stores.locate import Source, locate_adapter
 from pyggml.graph import leaves, ops
@@ -26,10 +26,8 @@ _PIECE = 1 << 21  # the values merged at a time
 _F16_MAX = 65504
 
 
-def with_adapter(
-    files: ModelFiles, source: Source, convert: Callable[[ModelFiles], ModelFiles] | None = None
-) -> ModelFiles:
-    """The model with the adapter's weights beside its own. Those that `convert` will quantize are merged before it."""
+def with_adapter(files: ModelFiles, source: Source, mix: Mix | None = None, *, merges: bool = False) -> ModelFiles:
+    """The model, converted to `mix`, with the adapter's weights beside its own. `merges` adds them to floats first."""
     path = locate_adapter(source)
     pairs, whole = read_adapter(path, files)
     if not pairs:
@@ -54,7 +52,7 @@ def with_adapter(
         parts = {name: change}
         if not base:  # an upgrade may have cut the base's weight up, and then does the same to the change
             parts = families.upgraded(replace(files, tensors=parts)).tensors
-        if convert and base and name.startswith("blk.") and base.type in FLOATS and base.ne == change.ne:
+        if merges and base and name.startswith("blk.") and base.type in FLOATS and base.ne == change.ne:
             tensors[name] = merged(base, a, b)
         elif name in parts:
             apart |= {f"{name}.lora_a": a, f"{name}.lora_b": b}
@@ -64,8 +62,8 @@ def with_adapter(
             raise ModelError(f"{path} does not fit {files.name}, which has no {name} of its sizes")
     # A saved state knows weights only by samples, and two steps of one training run may differ little.
     files = files.changed({"adapter_digest": digest.hexdigest()}, tensors)
-    if convert:
-        files = convert(files)
+    if mix:
+        files = mix.applied(files)
     return replace(files, tensors=files.tensors | apart)
 
 

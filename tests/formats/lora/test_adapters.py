@@ -52,6 +52,20 @@ def test_a_quantized_base_stays_quantized_and_a_pickle_keeps_the_adapter(tmp_pat
     assert np.median(nmse(logits_of(model, tokens), logits)) < 5e-3
 
 
+@pytest.mark.parametrize("quantize", ["q4_0", "q4_k_m"])
+def test_below_eight_bits_an_adapter_meets_the_weights_that_it_would_be_trained_beside(tmp_path, quantize):
+    write_model(open_model(BASE, quantize=quantize), tmp_path / "rounded.gguf")
+    tokens, _ = expected("lora-llama")
+    got = logits_of(gg.load(BASE, quantize=quantize, lora=PEFT), tokens)
+    np.testing.assert_array_equal(got, logits_of(gg.load(tmp_path / "rounded.gguf", lora=PEFT), tokens))
+
+
+def test_a_state_that_was_saved_with_the_adapter_merged_into_four_bits_is_still_the_models():
+    saved = "0e99b91146e7664d8077e1a88782d5564123a53fb9310c5f6572debf27a55f48"  # by the release that wrote version 2
+    assert gg.load(BASE, quantize="q4_0", lora=PEFT).has_fingerprint(saved)
+    assert not gg.load(BASE, quantize="q4_0").has_fingerprint(saved)
+
+
 @pytest.mark.parametrize("name", variants.ADAPTERS)
 def test_options_and_families_match_peft_on_a_gguf_base(tmp_path, name):
     files = open_model(variants.checkpoint(tmp_path, variants.ADAPTERS[name][0])[0])
