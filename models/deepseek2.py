@@ -128,6 +128,7 @@ class Checkpoint(nn.Checkpoint):
         "self_attn.q_b_proj": "attn_q_b",
         "self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa",
     }
+    ordering = {"rope_interleave": True}
 
     def keys(self) -> dict[str, Any]:
         config = self.config

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from pyggml.formats.hf.checkpoint import Checkpoint
+from pyggml.formats.hf.checkpoint import ORDERING_PREFIX, Checkpoint
 from pyggml.formats.hf.tower_checkpoint import TowerCheckpoint
 from pyggml.formats.settings import Settings
 from pyggml.formats.stored import ModelFiles
@@ -80,9 +80,11 @@ def translation_of(files: ModelFiles, *, with_tower: bool = False) -> Checkpoint
         return checkpoint_for(Settings.read(files.folder / "config.json"))
     architecture_of(files)  # refuses an unknown one
     model_types = [*(_tables().TOWER_CHECKPOINTS if with_tower else ()), *_tables().CHECKPOINTS]
+    noted = [key for key in files.metadata if key.startswith(ORDERING_PREFIX)]
+    config = {key.removeprefix(ORDERING_PREFIX): files.metadata[key] for key in noted}
     for architecture, translation in filter(None, map(_tables().CHECKPOINTS.get, model_types)):
         if architecture == files.metadata["general.architecture"]:
-            checkpoint: Checkpoint = translation(architecture, Settings({}, files.name))
+            checkpoint: Checkpoint = translation(architecture, Settings(config, files.name))
             checkpoint.settings = files.settings
             return checkpoint
     raise files.settings.error("its architecture was registered without checkpoints, so it takes only GGUF adapters")

@@ -13,6 +13,7 @@ from pyggml.formats.gguf.writer import write_gguf
 from pyggml.runtime.forward.uncached import uncached_pass
 from pyggml.train.adapter import Adapter
 from tests.formats.files import REFERENCE, THIRD_SET
+from tests.models import variants
 from tests.runtime.reference import EXACT, changed, model, nmse
 from tests.train import peft_cases as cases
 from tests.train.adapters import base, random_adapter
@@ -57,6 +58,17 @@ def test_an_adapter_of_a_quantized_file_keeps_its_effect(name, tmp_path):
     error = np.median(nmse(decoded(gg.load(source, lora=tmp_path)), trained))
     effect = np.median(nmse(decoded(adapter.model), trained))
     assert error < 0.1 * effect  # any two ways of rounding activations differ by nearly this
+
+
+def test_a_converted_file_remembers_the_order_of_its_checkpoints_rotated_rows(tmp_path):
+    folder, _ = variants.checkpoint(tmp_path, "glm-halved-rope")
+    write_gguf(open_model(folder), tmp_path / "model.gguf")
+    of_checkpoint = random_adapter(gg.load(folder))
+    of_file = random_adapter(gg.load(tmp_path / "model.gguf"))
+    assert nmse(logits_of(of_file.network), logits_of(of_checkpoint.network)).max() < 1e-6
+    of_checkpoint.write(tmp_path)
+    loaded = [decoded(gg.load(source, lora=tmp_path)) for source in (folder, tmp_path / "model.gguf")]
+    assert nmse(*loaded).max() < 1e-6
 
 
 def test_it_starts_as_pefts_and_changes_nothing():

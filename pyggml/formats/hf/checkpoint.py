@@ -23,6 +23,7 @@ from pyggml.formats.stored import ModelFiles, StoredTensor, keeps_precision
 MAX_LAYERS = 4096
 MAX_HEAD_SIZE = 1 << 16
 IN_A_TOWER = r"(^|\.)(vision_tower|vision_model|visual|multi_modal_projector|connector|embed_vision)\."
+ORDERING_PREFIX = "pyggml.checkpoint."  # in metadata; outside the architecture's keys, which saved states depend on
 
 Order = NDArray[np.intp] | None
 
@@ -41,6 +42,7 @@ class Checkpoint:
     - `blocks`, `blocks_beside_tower`: the name of the list of blocks, in a text model and in one that has a tower.
     - `cut_up`: for a matrix that the family's `upgrade` cuts up, GGUF's names of the parts.
     - `transposed`: whether the blocks' matrices are stored as `(n_in, n_out)`.
+    - `ordering`: the config's keys that only reorder rows, with their usual values. A converted file notes any other.
 
     `config` holds the text model's settings, with the defaults filled in.
     """
@@ -54,6 +56,7 @@ class Checkpoint:
     blocks_beside_tower: ClassVar[str] = "model.language_model.layers"
     cut_up: ClassVar[dict[str, tuple[str, ...]]] = {}
     transposed: ClassVar[bool] = False
+    ordering: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, architecture: str, config: Settings) -> None:
         self.architecture = architecture
@@ -103,7 +106,7 @@ class Checkpoint:
 
     @cached_property
     def settings(self) -> Settings:
-        """The result of `keys`. Orders of rows depend on this alone, so that they also serve a GGUF file's adapter."""
+        """The result of `keys`. Orders of rows depend only on this and `ordering`, which a GGUF file has too."""
         return Settings({key: rounded(value) for key, value in self.keys().items()}, self.config.origin)
 
     @cached_property
@@ -241,6 +244,9 @@ class Checkpoint:
         """The model in a folder with safetensors weights. Only a tied output layer's are read, to compare them."""
         metadata = {"general.architecture": self.architecture, "general.name": name}
         metadata |= {f"{self.architecture}.{key}": value for key, value in self.settings.values.items()}
+        for key, usual in self.ordering.items():
+            if (value := self.config.get(key, type(usual), usual)) != usual:
+                metadata[ORDERING_PREFIX + key] = value
         generation = Settings.read(folder / "generation_config.json", optional=True)
         metadata |= checkpoint_config.sampling_defaults(generation)
 
