@@ -12,7 +12,7 @@ from pyggml.graph.ops.copies import WRITE_OPS
 from pyggml.graph.order import depth_first
 from pyggml.graph.storage import Arena
 from pyggml.graph.types import FLOATS, INTEGERS
-from tests.cpu import op_table
+from tests.cpu import op_cases, op_table
 from tests.cpu.test_ops import GUARD, laid_out
 from tests.graph.test_empty import emptied
 
@@ -55,8 +55,8 @@ def limit_for(result):
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_gradients_equal_finite_differences(case, monkeypatch):
-    rounded = op_table.rounded
-    monkeypatch.setattr(op_table, "rounded", lambda x, type: rounded(x, type) if type in INTEGERS else x)
+    rounded = op_cases.rounded
+    monkeypatch.setattr(op_cases, "rounded", lambda x, type: rounded(x, type) if type in INTEGERS else x)
     rng = np.random.default_rng(0)
     drawn = [input.make(rng) for input in case.inputs]
     values = [values for _, values in drawn]

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pyggml as gg
-from tests.cpu.op_table import Input
+from tests.cpu.op_cases import Input
 from tests.peer.libggml import Context
 from tests.peer.test_ops import leaf
 

@@ -6,7 +6,7 @@ import pytest
 import pyggml as gg
 from pyggml.cpu.kernels import strips
 from pyggml.cpu.kernels.formats import FORMATS
-from tests.cpu.op_table import Input, dequantize, exact_beside, in_blocks_of_256
+from tests.cpu.op_cases import Input, dequantize, exact_beside, in_blocks_of_256
 
 
 def weights_of(type, *ne, repack=True):

@@ -6,7 +6,7 @@ import pytest
 import pyggml as gg
 from pyggml.graph.gradients.products import ROUNDED_RULES, RULES
 from pyggml.graph.types import FLOATS, QUANTIZED
-from tests.cpu.op_table import Input
+from tests.cpu.op_cases import Input
 
 EXACT = 1e-12  # limits on the NMSE
 ROUNDED = 2e-4

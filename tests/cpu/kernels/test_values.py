@@ -5,7 +5,7 @@ import pytest
 
 import pyggml as gg
 from pyggml.graph.types import QUANTIZED
-from tests.cpu.op_table import dequantize
+from tests.cpu.op_cases import dequantize
 
 EDGES = np.array([0, -0.0, 1e-45, 6e-8, 2.98e-8, 3e-8, 6.1e-5, 65504, 65519.99, 65520, 3.4e38, np.inf, np.nan], "f")
 
