@@ -60,6 +60,15 @@ def test_an_adapter_of_a_quantized_file_keeps_its_effect(name, tmp_path):
     assert error < 0.1 * effect  # any two ways of rounding activations differ by nearly this
 
 
+@pytest.mark.parametrize("name", ["qwen3-next", "granite-hybrid"])
+def test_matrices_that_are_cut_up_take_an_adapter_after_rounding_to_four_bits(name, tmp_path):
+    source = base(name, "checkpoint", tmp_path)
+    random_adapter(gg.load(source, quantize="q4_0")).write(tmp_path)
+    write_gguf(open_model(source, quantize="q4_0"), tmp_path / "q4_0.gguf")
+    got = decoded(gg.load(source, quantize="q4_0", lora=tmp_path))
+    assert nmse(got, decoded(gg.load(tmp_path / "q4_0.gguf", lora=tmp_path))).max() < 1e-6
+
+
 def test_a_converted_file_remembers_the_order_of_its_checkpoints_rotated_rows(tmp_path):
     folder, _ = variants.checkpoint(tmp_path, "glm-halved-rope")
     write_gguf(open_model(folder), tmp_path / "model.gguf")

@@ -42,6 +42,7 @@ def with_adapter(files: ModelFiles, source: Source, mix: Mix | None = None, *, m
     # The factors may be read at every step, so they are no more precise than a model needs.
     type = F32 if all(tensor.type is F32 for tensor in files.tensors.values()) else F16
     apart: dict[str, StoredTensor] = {}
+    deltas: dict[str, StoredTensor] = {}  # for the weights that an upgrade has cut up
     for name, pair in sorted(pairs.items()):
         if not all(np.all(np.abs(factor) < _F16_MAX) for factor in pair):
             raise ModelError(f"{path} is damaged: its weights for {name} are not finite, or are huge")
@@ -57,14 +58,23 @@ def with_adapter(files: ModelFiles, source: Source, mix: Mix | None = None, *, m
         elif name in parts:
             apart |= {f"{name}.lora_a": a, f"{name}.lora_b": b}
         elif all(part in tensors and tensors[part].ne == delta.ne for part, delta in parts.items()):
-            tensors |= {part: tensors[part].plus(delta) for part, delta in parts.items()}
+            deltas |= parts
         else:
             raise ModelError(f"{path} does not fit {files.name}, which has no {name} of its sizes")
     # A saved state knows weights only by samples, and two steps of one training run may differ little.
     files = files.changed({"adapter_digest": digest.hexdigest()}, tensors)
+    if merges:
+        files = _plus(files, deltas)
     if mix:
         files = mix.applied(files)
+    if not merges:
+        files = _plus(files, deltas)
     return replace(files, tensors=files.tensors | apart)
+
+
+def _plus(files: ModelFiles, deltas: dict[str, StoredTensor]) -> ModelFiles:
+    sums = {name: files.tensors[name].plus(delta) for name, delta in deltas.items()}
+    return replace(files, tensors=files.tensors | sums)
 
 
 def _check_replacement(files: ModelFiles, name: str, tensor: StoredTensor, path: Path) -> None:
