@@ -138,12 +138,17 @@ def _data_in(line: str) -> Any:
         raise ValueError(f"it is over the limit of {MAX_ROW_CHARACTERS:,} characters")
     try:
         line.encode()
-        return json.loads(line)
+        return json.loads(line, parse_constant=_constant)
     except UnicodeEncodeError:
         raise ValueError("it is not UTF-8 text; save the file as UTF-8") from None
     except json.JSONDecodeError as error:
         reason = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
         raise ValueError(f"it is not JSON ({reason}); put each row on one line") from None
+
+
+def _constant(name: str) -> float | None:
+    """pandas fills an empty cell with NaN."""
+    return None if name == "NaN" else float(name)
 
 
 class _Encoder:

@@ -87,7 +87,8 @@ def _messages_in(row: Json) -> list[Any] | None:
         if row.get(name):
             return _parsed(row[name], list, name) or None
     if "instruction" in row and "output" in row:
-        question = "\n\n".join(str(row[name]) for name in ("instruction", "input") if row.get(name))
+        parts = [_as_text(row.get(name, "")) for name in ("instruction", "input")]
+        question = "\n\n".join(filter(None, parts))
         pairs = [*_parsed(row.get("history") or [], list, "history"), [question, row["output"]]]
         if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
             raise ValueError("history should be a list of pairs, each a question and its answer")
@@ -100,6 +101,10 @@ def _messages_in(row: Json) -> list[Any] | None:
     if "messages" in row and "text" not in row:
         raise ValueError("it has no messages")
     return None
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _as(role: str, given: Any) -> list[Any]:

@@ -45,6 +45,15 @@ def test_only_answers_count_and_turns_share_a_sequence(tokenizer):
     assert shown(tokenizer, [{"messages": messages}]) == [f"{turn}«No</s>»{turn}No</s>{turn}«No</s>»"]
 
 
+@pytest.mark.parametrize(
+    ("given", "question"), [(float("nan"), "Rain?"), ("", "Rain?"), (0, "Rain?\n\n0"), (["x"], 'Rain?\n\n["x"]')]
+)
+def test_an_input_is_left_out_only_if_its_cell_is_empty(tokenizer, given, question):
+    row = {"instruction": "Rain?", "input": given, "output": "No"}
+    row |= dict.fromkeys(("messages", "tools", "system", "image"), float("nan"))
+    assert shown(tokenizer, [row]) == [f"<|from|>user:{question}</s><|from|>assistant:«No</s>»"]
+
+
 @pytest.mark.parametrize("text", ["a b", "a b</s>"])
 def test_a_text_counts_whole_and_ends_once(tokenizer, text):
     assert shown(tokenizer, [{"text": text, "messages": None}]) == ["a« b</s>»"]
