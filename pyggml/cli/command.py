@@ -46,7 +46,7 @@ def as_command(function: Callable[..., None]) -> Callable[..., None]:
 
     fields_of: dict[str, list[Parameter]] = {}
     for name, group in groups.items():
-        fields = inspect.signature(group).parameters.values()
+        fields = inspect.signature(group, eval_str=True).parameters.values()
         fields_of[name] = [field for field in fields if field.name not in declared]
         parameters += fields_of[name]
     parameters = [parameter.replace(kind=Parameter.KEYWORD_ONLY) for parameter in parameters]
