@@ -29,14 +29,14 @@ def kill_helpers(monkeypatch, name, n_times):
         if len(killed) < n_times:
             killed.append(helper)
             helper.process.send_signal(signal.Signals[name])
-            helper.process.wait()
+            helper.process.wait(60)
         return ask(helper, order)
 
     monkeypatch.setattr(isolated._Helper, "ask", asked)
     return killed
 
 
-@pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM", "SIGHUP", "SIGABRT"])
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM", "SIGUSR1", "SIGABRT"])  # under nohup, SIGHUP would be ignored
 def test_a_job_whose_helper_is_killed_is_tried_again(monkeypatch, name):
     killed = kill_helpers(monkeypatch, name, 2)
     assert template.render("{{ 6 * 7 }}", {}) == "42"
