@@ -7,12 +7,11 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from pyggml.graph.leaves import tensor
+from pyggml.graph.ops.recurrent import NO_SLOT
 from pyggml.graph.tensor import Tensor
 from pyggml.graph.types import I32
 from pyggml.nn.step import Hook, Inputs, Pass, Step
 from pyggml.nn.transformer import Transformer
-
-NO_SLOT = -1
 
 
 def uncached_pass(
