@@ -4,9 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from pyggml.errors import ContextFullError, Error, InternalError, ModelError, ShapeError, ToolCallError
-from pyggml.formats.plain_gguf import read_gguf
 from pyggml.graph import ops as _ops
-from pyggml.graph.gradients.backward import grad
 from pyggml.graph.graph import Graph
 from pyggml.graph.leaves import (
     constant,
@@ -52,10 +50,13 @@ from pyggml.graph.types import (
     row_size,
 )
 from pyggml.system import log as _log  # noqa: F401 - it sets up the logger
-from pyggml.text import Tokenizer
+from pyggml.system.memory import uncollected as _uncollected
 
 if _typing.TYPE_CHECKING:
+    from pyggml.formats.plain_gguf import read_gguf
+    from pyggml.graph.gradients.backward import grad
     from pyggml.runtime import LLM, Completion, Context, Encoder, Model, load
+    from pyggml.text import Tokenizer
     from pyggml.train.run import finetune
 
 __version__ = "0.1.0"
@@ -119,17 +120,24 @@ __all__ = [
 ]
 __all__ += _ops.__all__
 
+# These are imported on first use, so that a script starts sooner without those that it does not need.
+_MODULE_OF = {
+    **dict.fromkeys(("LLM", "Completion", "Context", "Encoder", "Model", "load"), "pyggml.runtime"),
+    "Tokenizer": "pyggml.text",
+    "finetune": "pyggml.train.run",
+    "grad": "pyggml.graph.gradients.backward",
+    "read_gguf": "pyggml.formats.plain_gguf",
+}
 
 if not _typing.TYPE_CHECKING:
 
     def __getattr__(name):
-        """The runtime is imported on first use, so that a script with only graphs starts sooner."""
-        if name in ("LLM", "Completion", "Context", "Encoder", "Model", "load"):
-            return getattr(_importlib.import_module("pyggml.runtime"), name)
-        if name == "finetune":
-            return _importlib.import_module("pyggml.train.run").finetune
-        if name == "nn":
-            return _importlib.import_module("pyggml.nn")
+        if name in _MODULE_OF:
+            with _uncollected():
+                globals()[name] = getattr(_importlib.import_module(_MODULE_OF[name]), name)
+            return globals()[name]
+        if name in ("nn", "text"):
+            return _importlib.import_module(f"pyggml.{name}")
         raise AttributeError(f"module 'pyggml' has no attribute {name!r}")
 
     def __dir__():

@@ -13,6 +13,7 @@ They share:
 
 from __future__ import annotations
 
+import gc
 import io
 import logging
 import sys
@@ -60,6 +61,7 @@ def _program(version: Annotated[bool, typer.Option("--version", help="Show the v
 
 def main() -> None:
     """Runs the command line."""
+    gc.freeze()  # what has been imported stays to the end, so the collector need not search it
     logger = logging.getLogger("pyggml")  # says when kernels are compiling
     logger.addHandler(NoteHandler())
     logger.setLevel(logging.INFO)

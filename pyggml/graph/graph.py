@@ -21,6 +21,7 @@ from pyggml.graph.tensor import Tensor, check_types, describe, elements, raw_ten
 from pyggml.graph.types import BF16, F32, TYPES, Type
 from pyggml.system.cores import default_threads
 from pyggml.system.forking import at_fork, is_abandoned, no_fork
+from pyggml.system.memory import uncollected
 
 if TYPE_CHECKING:
     from pyggml.cpu.program import Program
@@ -47,7 +48,7 @@ at_fork(after_in_child=_free_abandoned_graphs)
 
 @functools.cache
 def _compiler() -> Callable[..., Program]:
-    with no_fork:
+    with no_fork, uncollected():
         from pyggml.cpu.compile import compile_graph
     return compile_graph
 

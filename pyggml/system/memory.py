@@ -26,7 +26,7 @@ def give_back_memory() -> None:
 
 @contextlib.contextmanager
 def uncollected() -> Iterator[None]:
-    """For work that makes very many short-lived objects and no cycles, which the collector would search in vain."""
+    """For work such as an import, which makes very many objects that the collector would search in vain."""
     was_enabled = gc.isenabled()
     try:
         gc.disable()
