@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -106,7 +106,8 @@ class Program:
         n_tasks = rows[:, FIRST_TASK]
         rows[:, FIRST_TASK] = n_tasks.cumsum() - n_tasks
         _look_ahead(rows)
-        self.table: Any = ffi.from_buffer("node[]", rows.data)
+        # Not of a memoryview: in a cycle, Python may release that first and then crash.
+        self.table: Any = ffi.from_buffer("node[]", cast(Any, rows))
         self._mark_levels(rows, [level for stage in turns for level in self._codes[stage].levels])
 
     def _mark_levels(self, rows: Words, levels: list[Level]) -> None:

@@ -1,3 +1,4 @@
+import subprocess
 import sys
 
 import numpy as np
@@ -52,3 +53,20 @@ def test_a_chain_may_be_longer_than_pythons_recursion_limit():
 def test_a_graph_without_work_computes():
     x = gg.tensor([[1, 2]]).transpose()
     assert gg.Graph().compute().expand(x).compute()[x].tolist() == [[1], [2]]
+
+
+def test_a_computed_graph_in_a_cycle_is_collected_in_any_order():
+    """The order in which Python clears a cycle depends on when young objects were last collected."""
+    script = """
+import gc, pyggml as gg
+gg.exp(gg.tensor([0.0])).numpy()
+gc.freeze()  # which makes each collection quick
+for n_objects in range(1, 200):
+    gc.set_threshold(n_objects, 10**6)
+    cycle = [gg.Graph(gg.exp(gg.tensor([0.0]))).compute()]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
