@@ -104,7 +104,8 @@ def test_mended_rows_lose_their_errors_and_the_output_keeps_its_link_and_mode(tm
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="it sends signals")
 def test_a_failure_of_ours_ends_with_status_1_and_is_tried_again(tmp_path, monkeypatch):
-    kill_helpers(monkeypatch, "SIGKILL", isolated.MAX_ATTEMPTS)
+    # Only the row's own job counts, since the main thread studies the template meanwhile.
+    kill_helpers(monkeypatch, "SIGKILL", isolated.MAX_ATTEMPTS, naming=b"Hello")
     assert "tries them again" in run(tmp_path, [row(0), CHAT], "--chat-template", TEMPLATE, status=1)
     assert statuses(tmp_path) == {"0": 200, "9": 500}
     run(tmp_path, None, "--chat-template", TEMPLATE)

@@ -21,12 +21,12 @@ pytestmark = [
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
-def kill_helpers(monkeypatch, name, n_times):
-    """Has the next helpers die when they are given a job. The result lists those that did."""
+def kill_helpers(monkeypatch, name, n_times, naming=b""):
+    """Has the next helpers die when they are given a job with the bytes `naming`. The result lists those that did."""
     ask, killed = isolated._Helper.ask, []
 
     def asked(helper, order):
-        if len(killed) < n_times:
+        if len(killed) < n_times and naming in order:
             killed.append(helper)
             helper.process.send_signal(signal.Signals[name])
             helper.process.wait(60)
