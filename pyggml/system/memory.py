@@ -29,7 +29,8 @@ def uncollected() -> Iterator[None]:
     """For work such as an import, which makes very many objects that the collector would search in vain."""
     was_enabled = gc.isenabled()
     try:
-        gc.disable()
+        if was_enabled:  # else another thread's pause could end here, and nobody would end ours
+            gc.disable()
         yield
     finally:
         if was_enabled:
