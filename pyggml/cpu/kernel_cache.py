@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
-import gc
 import hashlib
 import importlib.util
 import logging
@@ -23,6 +22,7 @@ from pyggml.cpu.kernel_sources import version_of
 from pyggml.cpu.simd.target import TARGET, TRIPLE, target_machine
 from pyggml.system.atomic import replacing
 from pyggml.system.forking import no_fork
+from pyggml.system.memory import uncollected
 
 Variant = ParamSpec("Variant")
 Body = Callable[..., None]
@@ -120,22 +120,9 @@ def _announce() -> None:
     logging.getLogger("pyggml").info("Compiling kernels for this CPU. They are kept for later runs.")
 
 
-@contextlib.contextmanager
-def collection_paused() -> Iterator[None]:
-    """Numba makes millions of objects, and looking through them again and again would take a tenth of its time."""
-    with no_fork:
-        was_collecting = gc.isenabled()
-        gc.disable()
-        try:
-            yield
-        finally:
-            if was_collecting:
-                gc.enable()
-
-
 def _compiled(body: Body, symbol: str, file: Path) -> bytes:
     _announce()
-    with collection_paused():
+    with no_fork, uncollected():  # Numba makes millions of objects, and searching them would take a tenth of its time
         from pyggml.cpu.simd.compiler import compile_kernel
 
         code: bytes = target_machine().emit_object(compile_kernel(body, symbol))

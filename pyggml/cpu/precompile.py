@@ -15,10 +15,12 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from pyggml.cpu.kernel_cache import Wanted, cache_folder, collection_paused
+from pyggml.cpu.kernel_cache import Wanted, cache_folder
 from pyggml.cpu.kernel_sources import SOURCES, modules_of
 from pyggml.system.assistants import assistant
 from pyggml.system.cores import default_threads
+from pyggml.system.forking import no_fork
+from pyggml.system.memory import uncollected
 
 KERNELS_A_PROCESS = 3  # starting one takes as long as compiling so many
 MAX_PROCESSES = 6  # by then the largest kernel sets the time
@@ -49,7 +51,7 @@ def _size(wanted: Wanted) -> int:
 
 
 def _compile_unclaimed(kernels: list[Wanted], claims: Path) -> None:
-    with collection_paused():
+    with no_fork, uncollected():
         for index, (kernel, variant) in enumerate(kernels):
             with contextlib.suppress(FileExistsError):
                 (claims / str(index)).touch(exist_ok=False)

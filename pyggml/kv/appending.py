@@ -9,11 +9,10 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import Protocol
 
+from pyggml.graph.ops.recurrent import NO_SLOT
 from pyggml.kv import room
 from pyggml.kv.recurrent import ZEROS
 from pyggml.kv.store import Store
-
-NO_SLOT = -1
 
 
 class NewTokens(Protocol):
