@@ -17,8 +17,9 @@ from pyggml.train.examples import Lesson
 from pyggml.train.learner import Learner
 from pyggml.train.plan import Plan, n_counted
 
-BETA1 = 0.9
-BETA2 = 0.999
+# Rounded as the kernel gets them. Else the corrections would not fit the moments, and each step would be 6e-6 too long.
+BETA1 = float(np.float32(0.9))
+BETA2 = float(np.float32(0.999))
 EPSILON = 1e-8
 
 Floats = NDArray[np.float32]

@@ -89,6 +89,13 @@ def test_steps_are_clipped_adamw_on_the_mean_over_tokens(model, tmp_path):
         np.testing.assert_allclose(array.ravel(), adapter.values[adapter.slices[name]], atol=2e-4)
 
 
+def test_the_first_step_is_as_long_as_the_learning_rate(model, tmp_path):
+    """B starts at zero, and Adam's first step is the rate times the gradient's sign."""
+    gg.finetune(model, ROWS, tmp_path, **OPTIONS | {"batch_size": 6, "held_out": 0, "epochs": 1})
+    longest = max(np.abs(array).max() for name, array in load_file(tmp_path / WEIGHTS).items() if "lora_B" in name)
+    assert longest == pytest.approx(OPTIONS["learning_rate"], rel=1e-6)
+
+
 @pytest.mark.parametrize("step", [0, 2, 6])
 def test_a_stopped_run_goes_on_to_the_same_bits(model, whole, tmp_path, step):
     stopped(model, tmp_path, step)
