@@ -30,7 +30,7 @@ N_PROJECTIONS = 4
 # The ten steps are the first of a longer run, so that they both warm up and decay.
 BATCH_SIZE = 2
 N_STEPS = 60
-LEARNING_RATE = 0.01
+LEARNING_RATE = 0.001  # at 0.01, Qwen3.5 so magnifies rounding that PEFT differs from itself by 1e-4
 WEIGHT_DECAY = 0.3
 MAX_GRAD_NORM = 1.0
 

@@ -60,4 +60,4 @@ def test_ten_steps_have_pefts_losses(name, tmp_path):
         loop.step()
     recorded = cases.recorded(name)
     assert max(recorded["norms"]) > cases.MAX_GRAD_NORM  # so clipping takes part
-    np.testing.assert_allclose(loop.state.losses, recorded["steps"], rtol=1e-4)
+    np.testing.assert_allclose(loop.state.losses, recorded["steps"], rtol=2e-6)
